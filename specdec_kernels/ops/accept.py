@@ -1,0 +1,51 @@
+"""Verification of draft tokens against the target's logits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specdec_kernels.backends import select
+from specdec_kernels.ops.checks import check_tensor
+from specdec_kernels.ops.library import define
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Accepted(NamedTuple):
+    lengths: Tensor
+    next_tokens: Tensor
+
+
+def accept(logits: Tensor, draft: Tensor, backend: str = "auto") -> Accepted:
+    """Each row's count of leading draft tokens that equal the argmax, and the argmax that follows them.
+
+    Args:
+        logits: `[B, K + 1, V]`. As in `torch.argmax`, NaN is the largest value and the first of a tie wins.
+        draft: int64 `[B, K]`. It is compared and never used as an index, so -1 ends a shorter row.
+
+    Returns:
+        Two int64 `[B]` tensors.
+    """
+    check_tensor("logits", logits, "B, K + 1, V")
+    check_tensor("draft", draft, "B, K")
+    return Accepted(*_accept_op(logits.detach(), draft, backend))
+
+
+def _accept(logits: Tensor, draft: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    if logits.dtype not in _DTYPES or draft.dtype != torch.int64:
+        raise TypeError(f"logits must be floats and draft int64, not {logits.dtype} and {draft.dtype}")
+    if logits.shape[:2] != (draft.shape[0], draft.shape[1] + 1) or not 0 < logits.shape[2] < 2**31 - 2**16:
+        shapes = f"{list(logits.shape)} and {list(draft.shape)}"
+        raise ValueError(f"logits and draft must have shapes [B, K + 1, V] and [B, K], not {shapes}")
+    if logits.device != draft.device:
+        raise ValueError(f"logits is on {logits.device}, but draft is on {draft.device}")
+    result: tuple[Tensor, Tensor] = select(backend, "realign", logits.device).accept(logits, draft)
+    return result
+
+
+_accept_op = define(
+    "accept(Tensor logits, Tensor draft, str backend) -> (Tensor, Tensor)",
+    _accept,
+    lambda logits, draft, backend: (draft.new_empty(draft.shape[0]), draft.new_empty(draft.shape[0])),
+)
