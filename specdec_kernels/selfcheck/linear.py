@@ -1,0 +1,21 @@
+"""The linear op against the reference, and a row alone against the same row in a batch."""
+
+import torch
+
+from specdec_kernels.backends import load
+
+
+def check(backend: str, device: torch.device) -> None:
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape, generator=generator, dtype=torch.float16, device="cpu")
+        for shape in ((70, 144), (80, 144), (80,))
+    )
+    expected = load("reference", "linear").linear(x, weight, bias)
+    linear = load(backend, "linear").linear
+    x, weight, bias = x.to(device), weight.to(device), bias.to(device)
+    together = linear(x, weight, bias).cpu()
+    if not torch.allclose(together, expected, rtol=2e-3, atol=2e-3):
+        raise RuntimeError("its output differs from the reference's")
+    if not torch.equal(linear(x[-1:], weight, bias).cpu(), together[-1:]):
+        raise RuntimeError("a row's output depends on the other rows")
