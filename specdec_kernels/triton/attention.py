@@ -30,9 +30,9 @@ def _locate(
     GROUP: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """With all rows' blocks laid end to end: the row of block `index`, its place there, and the rows' last token.
+    """The row that block `index` belongs to, its place in that row, and the end of the rows' tokens.
 
-    Past the last block the row is `rows` or more, and the place counts from the last block.
+    Past the last block, the row is `rows` or more and the place counts on from zero.
     """
     row, before, blocks, end, start = 0, 0, 0, 0, 0
     while start < rows:
@@ -60,6 +60,26 @@ def _load(starts: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, PADDED: tl.con
 def _store(starts: tl.tensor, vectors: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> None:
     column = tl.arange(0, vectors.shape[1])[None, :]
     tl.store(starts[:, None] + column, vectors, mask[:, None] & (column < SIZE))
+
+
+@triton.jit
+def _sources(
+    paged: tl.tensor,
+    fresh: tl.tensor,
+    stride: tl.tensor,
+    token: tl.tensor,
+    SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Where a tile's vectors start. It begins at new token `token`, and those before 0 are in the page."""
+    size: tl.constexpr = paged.dtype.element_ty.primitive_bitwidth // 8
+    each = tl.arange(0, KEYS)
+    old = each < -token
+    # The choice is between integers, because the AMD backend fails on one between pointers.
+    base = tl.where(old, paged.to(tl.int64), (fresh + token * stride * UNIT).to(tl.int64))
+    starts = (base + each * tl.where(old, SIZE * size, stride * (UNIT * size))).to(paged.dtype)
+    return tl.multiple_of(starts, UNIT * size)
 
 
 @triton.jit
@@ -113,12 +133,12 @@ def _attention_kernel(
     row, block, end = _locate(table, rows, width, index, GROUP, PAIRS)
     if row >= rows:  # the spare programs share out the tokens that belong to no row
         spare = tl.num_programs(0) // HEADS - (index - block)
-        start = end * GROUP + block * PAIRS
-        while start < tokens * GROUP:
-            unowned = start + tl.arange(0, PAIRS)
+        cleared = end * GROUP + block * PAIRS
+        while cleared < tokens * GROUP:
+            unowned = cleared + tl.arange(0, PAIRS)
             vector = ((unowned // GROUP).to(tl.int64) * HEADS + head) * GROUP + unowned % GROUP
             _store(out + vector * DV, tl.zeros((PAIRS, PADDED_DV), tl.float32), unowned < tokens * GROUP, DV)
-            start += spare * PAIRS
+            cleared += spare * PAIRS
         return
 
     entry = table + row.to(tl.int64) * width
@@ -149,14 +169,17 @@ def _attention_kernel(
     total = tl.zeros((PAIRS, PADDED_DV), tl.float32)
     oldest = tl.maximum(cached + low // GROUP - window + 1, 0)
     stop = cached + tl.minimum((low + PAIRS - 1) // GROUP + 1, new)
+    # Each page number is read a tile early. Otherwise the pipeline spends half of its depth on it.
+    page = tl.load(entry + 3 + oldest // PAGE)
     for tile in steps(oldest // KEYS, tl.cdiv(stop, KEYS)):
-        seen = tile * KEYS + tl.arange(0, KEYS)
-        page = tl.load(entry + 3 + tile // (PAGE // KEYS)).to(tl.int64)
-        slot, fresh = (page * HEADS + head) * PAGE + seen % PAGE, (seen - cached).to(tl.int64)
+        start = tile * KEYS
+        seen = start + tl.arange(0, KEYS)
+        slot = (page.to(tl.int64) * HEADS + head) * PAGE + start % PAGE
+        page = tl.load(entry + 3 + (start + KEYS) // PAGE, start + KEYS < stop, 0)
         wanted = (seen >= oldest) & (seen < stop)
-        key_starts = tl.where(seen < cached, key_pages + slot * D, key + fresh * key_token_stride * UNIT)
-        value_starts = tl.where(
-            seen < cached, value_pages + slot * DV, value + fresh * value_token_stride * UNIT
+        key_starts = _sources(key_pages + slot * D, key, key_token_stride, start - cached, D, UNIT, KEYS)
+        value_starts = _sources(
+            value_pages + slot * DV, value, value_token_stride, start - cached, DV, UNIT, KEYS
         )
         keys, values = _load(key_starts, wanted, D, PADDED_D), _load(value_starts, wanted, DV, PADDED_DV)
 
@@ -165,9 +188,9 @@ def _attention_kernel(
             scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        # As unsigned, the distance to a later token exceeds every window.
-        distance = (position[:, None] - seen[None, :]).to(tl.uint32, bitcast=True)
-        scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
+        if (start + KEYS - 1 > cached + low // GROUP) | (start < stop - window):
+            distance = position[:, None] - seen[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
@@ -185,7 +208,9 @@ def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: to
         return Tile(16, padded_value_dim, 16, warps=4 if size <= 128 else 8, stages=2 if size <= 256 else 1)
     if size > 128:
         return Tile(32, padded_value_dim, 32, warps=8, stages=2)
-    return Tile(64, padded_value_dim, 64, warps=4, stages=3 if architecture(device) == "cuda:90" else 2)
+    if architecture(device) == "cuda:90":
+        return Tile(64, padded_value_dim, 64, warps=4, stages=3)
+    return Tile(64, padded_value_dim, 32, warps=4, stages=3)
 
 
 def attend(
@@ -208,7 +233,8 @@ def attend(
     (rows, width), group = table.shape, query_heads // heads
     padded_dim, padded_value_dim = (max(16, 1 << (size - 1).bit_length()) for size in (dim, value_dim))
     tile = _tile(padded_dim, padded_value_dim, query.dtype, query.device)
-    unit = math.gcd(dim, value_dim, 16 // query.element_size())
+    boundary = math.gcd(16, key_pages.data_ptr(), value_pages.data_ptr())
+    unit = math.gcd(dim, value_dim, boundary // query.element_size())
     inputs = [aligned(tensor, unit) for tensor in (query, key, value)]
     # Both bound the blocks of any table. One more leaves a program to spare for the tokens of no row.
     blocks = min(rows * -(-most_new_tokens * group // tile.rows), tokens * group // tile.rows + rows) + 1
