@@ -1,0 +1,1 @@
+"""Checks of the Triton kernels that need no GPU."""
