@@ -17,58 +17,83 @@ def check_tensor(name: str, tensor: Tensor, dims: str) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dim() != dims.count(",") + 1:
         raise ValueError(f"{name} must have shape [{dims}], not {list(tensor.shape)}")
-    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+    if not _is_dense(tensor):
         raise ValueError(f"{name} must be a dense tensor on a device with memory")
 
 
 def check_cache(kv: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors as a list, once they are known to share B and S."""
+    """The tensors as a list that an op can take. The op itself checks the rest, with `by_device`."""
     if isinstance(kv, Tensor) and kv.dim() != 5:
         raise TypeError("kv must be a sequence of [B, H, S, D] tensors, not one tensor")
     tensors = list(kv)
     for i, tensor in enumerate(tensors):
-        check_tensor(f"kv[{i}]", tensor, "B, H, S, D")
-        if tensor.shape[::2] != tensors[0].shape[::2]:
-            shapes = f"{list(tensor.shape)} and {list(tensors[0].shape)}"
-            raise ValueError(f"kv[{i}] and kv[0] must have the same B and S, but have shapes {shapes}")
-    return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+        if not (isinstance(tensor, Tensor) and tensor.ndim == 4 and _is_dense(tensor)):
+            check_tensor(f"kv[{i}]", tensor, "B, H, S, D")
+        if tensor.requires_grad:
+            tensors[i] = tensor.detach()
+    return tensors
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
 
 
 def by_device(kv: list[Tensor]) -> dict[torch.device, list[Tensor]]:
-    """The tensors that have elements, by device, once no two elements are known to share memory."""
-    groups: dict[torch.device, dict[int, Tensor]] = {}
-    for i, tensor in enumerate(kv):
-        if tensor.numel():
-            groups.setdefault(tensor.device, {})[i] = tensor
-    for group in groups.values():
-        extents = tuple((t.data_ptr(), t.shape, t.stride(), t.element_size()) for t in group.values())
-        if clash := find_overlap(extents):
-            first, second = (list(group)[i] for i in clash)
-            if first == second:
-                raise ValueError(f"kv[{first}] is expanded or overlaps itself; clone it first")
-            raise ValueError(f"kv[{first}] and kv[{second}] share memory; clone one of them first")
-    return {device: list(group.values()) for device, group in groups.items()}
+    """The tensors that have elements, by device, once they are known to share B and S but no memory."""
+    extents = tuple([(t.data_ptr(), t.shape, t.stride(), t.itemsize) for t in kv])
+    groups = _checked_groups(extents, tuple([t.device for t in kv]))
+    return {device: [kv[i] for i in group] for device, group in groups.items()}
 
 
 @functools.lru_cache(maxsize=64)
+def _checked_groups(
+    extents: tuple[_Extent, ...], devices: tuple[torch.device, ...]
+) -> dict[torch.device, list[int]]:
+    groups: dict[torch.device, list[int]] = {}
+    first = extents[0][1] if extents else ()
+    for i, (_, shape, _, _) in enumerate(extents):
+        if shape != first and shape[::2] != first[::2]:
+            shapes = f"{list(shape)} and {list(first)}"
+            raise ValueError(f"kv[{i}] and kv[0] must have the same B and S, but have shapes {shapes}")
+        if 0 not in shape:
+            groups.setdefault(devices[i], []).append(i)
+    for group in groups.values():
+        if clash := find_overlap(tuple([extents[i] for i in group])):
+            i, j = group[clash[0]], group[clash[1]]
+            if i == j:
+                raise ValueError(f"kv[{i}] is expanded or overlaps itself; clone it first")
+            raise ValueError(f"kv[{i}] and kv[{j}] share memory; clone one of them first")
+    return groups
+
+
 def find_overlap(extents: tuple[_Extent, ...]) -> tuple[int, int] | None:
     """Two tensors that share a byte, or one twice if it overlaps itself. Interleaved views do not overlap."""
     spans = []
     for i, (address, shape, strides, itemsize) in enumerate(extents):
-        reach = 1
-        for stride, size in sorted(zip(strides, shape, strict=True)):
-            if size > 1 and stride < reach:
-                return i, i
-            reach += (size - 1) * stride
+        reach = _reach(shape, strides)
+        if reach is None:
+            return i, i
         spans.append((address, address + reach * itemsize, i))
     spans.sort()
     for n, (_, end, i) in enumerate(spans):
-        for begin, _, j in spans[n + 1 :]:
-            if begin >= end:
-                break
+        later = n + 1
+        while later < len(spans) and spans[later][0] < end:
+            j = spans[later][2]
             if np.shares_memory(_outline(*extents[i]), _outline(*extents[j])):
                 return min(i, j), max(i, j)
+            later += 1
     return None
+
+
+@functools.lru_cache(maxsize=64)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+    """The elements from a tensor's first to its last; None unless each dimension clears the smaller ones."""
+    reach = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < reach:
+            return None
+        reach += (size - 1) * stride
+    return reach
 
 
 def _outline(address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> np.ndarray:

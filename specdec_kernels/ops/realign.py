@@ -42,14 +42,14 @@ def realign(
         width: W, at least the largest count of live slots, which is the default. With it nothing waits for
             the device, so a `keep` on a GPU goes unchecked: a row with too many keeps its last W.
         start: the column where the result begins. The default moves the fewest bytes, or is 0 where finding
-            that out would wait for the device.
+            that out would wait for the device or break a compiled graph.
 
     Returns:
         `[B, H, W, D]` views of `kv`, and the int64 `[B, W]` mask and positions on the device of `keep`.
     """
     tensors = check_cache(kv)
     check_tensor("keep", keep, "B, S")
-    if width is None or (start is None and keep.device.type == "cpu"):
+    if width is None or (start is None and keep.is_cpu and not torch.compiler.is_compiling()):
         live = _on_host(keep)
         width = _largest_count(live) if width is None else width
         start = _cheapest_start(live, operator.index(width)) if start is None else start
@@ -94,7 +94,7 @@ def _checked_keep(keep: Tensor, width: int, start: int) -> Tensor:
         raise ValueError(f"width {width} from column {start} does not fit in {keep.shape[1]} slots")
     if keep.shape[1] >= 2**31 - 2**16:  # plans are int32, and kernels step past the end by up to a tile
         raise ValueError(f"rows of {keep.shape[1]} slots are too long")
-    if keep.device.type == "cpu" and (count := _largest_count(_on_host(keep))) > width:
+    if keep.is_cpu and (count := _largest_count(_on_host(keep))) > width:
         raise ValueError(f"width is {width}, but a row has {count} live slots")
     return keep != 0 if keep.is_floating_point() or keep.is_complex() else keep
 
@@ -102,7 +102,7 @@ def _checked_keep(keep: Tensor, width: int, start: int) -> Tensor:
 def _realign(kv: list[Tensor], keep: Tensor, width: int, start: int, backend: str) -> tuple[Tensor, Tensor]:
     if kv and kv[0].shape[::2] != keep.shape:
         raise ValueError(f"keep must have shape [B, S] = {list(kv[0].shape[::2])}, not {list(keep.shape)}")
-    if kv and keep.device.type != "cpu" and all(tensor.device != keep.device for tensor in kv):
+    if kv and not keep.is_cpu and all(tensor.device != keep.device for tensor in kv):
         raise ValueError(f"keep is on {keep.device}, but kv is on {kv[0].device}")
     keep = _checked_keep(keep, width, start)
     groups = by_device(kv)
