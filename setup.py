@@ -18,6 +18,29 @@ class CMakeBuild(build_ext):
         cuda = {"": "AUTO", "0": "OFF", "1": "ON"}.get(os.environ.get("BATCHSPEC_CUDA", ""))
         if cuda is None:
             raise SystemExit("BATCHSPEC_CUDA must be 0, 1 or unset")
+        try:
+            modules = self.compile(cuda)
+        except subprocess.CalledProcessError:
+            if cuda != "AUTO":
+                raise
+            # A toolkit can pass CMake's probe and still reject the host's compiler or headers.
+            self.warn(
+                "the build failed, so it is repeated without CUDA; BATCHSPEC_CUDA=1 makes this an error"
+            )
+            modules = self.compile("OFF")
+
+        built = []
+        for extension in self.extensions:
+            destination = Path(self.get_ext_fullpath(extension.name))
+            destination.unlink(missing_ok=True)
+            if (modules / destination.name).exists():
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(modules / destination.name, destination)
+                built.append(extension)
+        self.extensions = built
+
+    def compile(self, cuda: str) -> Path:
+        """The directory of the modules that were built."""
         build = Path(self.build_temp).resolve()
         modules = build / "modules"
         shutil.rmtree(modules, ignore_errors=True)  # a module of an earlier configuration must not ship
@@ -31,16 +54,7 @@ class CMakeBuild(build_ext):
         ]
         subprocess.run(configure, check=True)
         subprocess.run(["cmake", "--build", str(build)], check=True)
-
-        built = []
-        for extension in self.extensions:
-            destination = Path(self.get_ext_fullpath(extension.name))
-            destination.unlink(missing_ok=True)
-            if (modules / destination.name).exists():
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(modules / destination.name, destination)
-                built.append(extension)
-        self.extensions = built
+        return modules
 
 
 setup(

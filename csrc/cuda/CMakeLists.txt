@@ -1,0 +1,35 @@
+# Under AUTO, setup.py answers any error from here on by building again without CUDA.
+if(DEFINED ENV{CUDACXX})
+  set(nvcc "$ENV{CUDACXX}")
+else()
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+if(NOT nvcc)
+  if(BATCHSPEC_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "BATCHSPEC_CUDA=1 needs nvcc: put it on PATH, or set CUDA_HOME or CUDACXX")
+  endif()
+  message(STATUS "No nvcc: installing without the CUDA module, so GPUs will use Triton")
+  return()
+endif()
+
+set(ENV{CUDACXX} "${nvcc}")
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # the flags below name them
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.8)
+  message(FATAL_ERROR "The CUDA module needs CUDA 11.8 or later, not ${CMAKE_CUDA_COMPILER_VERSION}")
+endif()
+
+include(architectures.cmake)
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-arch OUTPUT_VARIABLE listed COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[0-9]+" supported "${listed}")
+gencode_flags(gencode "$ENV{TORCH_CUDA_ARCH_LIST}" "${supported}")
+message(STATUS "CUDA architectures: ${gencode}")
+
+file(GLOB sources CONFIGURE_DEPENDS *.cu)
+pybind11_add_module(_cuda NO_EXTRAS ${sources} ../bindings/cuda.cpp)
+target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${gencode}>")
+# A private, static runtime lets the module import without a driver, and beside any runtime that torch brings.
+set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Static)
+if(NOT WIN32)
+  target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+endif()
