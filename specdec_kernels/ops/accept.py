@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specdec_kernels.backends import select
-from specdec_kernels.ops.checks import check_tensor
+from specdec_kernels.ops.checks import check_backend, check_tensor
 from specdec_kernels.ops.library import define
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -27,6 +27,7 @@ def accept(logits: Tensor, draft: Tensor, backend: str = "auto") -> Accepted:
     Returns:
         Two int64 `[B]` tensors.
     """
+    check_backend(backend)
     check_tensor("logits", logits, "B, K + 1, V")
     check_tensor("draft", draft, "B, K")
     return Accepted(*_accept_op(logits.detach(), draft, backend))

@@ -1,6 +1,7 @@
 """Checks that several ops share. Native kernels trust what passes them."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
 
@@ -19,6 +20,16 @@ def check_tensor(name: str, tensor: Tensor, dims: str) -> None:
         raise ValueError(f"{name} must have shape [{dims}], not {list(tensor.shape)}")
     if not _is_dense(tensor):
         raise ValueError(f"{name} must be a dense tensor on a device with memory")
+
+
+def check_backend(backend: str) -> None:
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a name, not {type(backend).__name__}")
+
+
+def as_int(value: int) -> int:
+    """`operator.index`, but a size that is symbolic under `torch.compile` stays so."""
+    return value if type(value) is int or isinstance(value, torch.SymInt) else operator.index(value)
 
 
 def check_cache(kv: Sequence[Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Compaction of a ragged batch: of its KV cache in place, and of its ids, mask and positions."""
 
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec_kernels.backends import select
-from specdec_kernels.ops.checks import by_device, check_cache, check_tensor
+from specdec_kernels.ops.checks import as_int, by_device, check_backend, check_cache, check_tensor
 from specdec_kernels.ops.library import define
 from specdec_kernels.transfer import upload
 
@@ -47,13 +46,14 @@ def realign(
     Returns:
         `[B, H, W, D]` views of `kv`, and the int64 `[B, W]` mask and positions on the device of `keep`.
     """
+    check_backend(backend)
     tensors = check_cache(kv)
     check_tensor("keep", keep, "B, S")
     if width is None or (start is None and keep.is_cpu and not torch.compiler.is_compiling()):
         live = _on_host(keep)
         width = _largest_count(live) if width is None else width
-        start = _cheapest_start(live, operator.index(width)) if start is None else start
-    width, start = operator.index(width), operator.index(start or 0)
+        start = _cheapest_start(live, as_int(width)) if start is None else start
+    width, start = as_int(width), 0 if start is None else as_int(start)
     mask, positions = _realign_op(tensors, keep, width, start, backend)
     return Realigned([tensor.narrow(2, start, width) for tensor in tensors], mask, positions)
 
@@ -65,10 +65,11 @@ def rebuild(
 
     `keep` and `width` are as in `realign`, but `keep` is on the device of the ids.
     """
+    check_backend(backend)
     check_tensor("input_ids", input_ids, "B, S")
     check_tensor("keep", keep, "B, S")
-    width = _largest_count(_on_host(keep)) if width is None else operator.index(width)
-    return Rebuilt(*_rebuild_op(input_ids, keep, operator.index(pad_token_id), width, backend))
+    width = _largest_count(_on_host(keep)) if width is None else as_int(width)
+    return Rebuilt(*_rebuild_op(input_ids, keep, as_int(pad_token_id), width, backend))
 
 
 def _on_host(keep: Tensor) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec_kernels.backends import select
-from specdec_kernels.ops.checks import by_device, check_cache
+from specdec_kernels.ops.checks import by_device, check_backend, check_cache, check_tensor
 from specdec_kernels.ops.library import define
 
 
@@ -18,8 +18,11 @@ def gather_rows(kv: Sequence[Tensor], index: Sequence[int] | Tensor, backend: st
     A row with `index[i] == i` is not copied, and rows past `len(index)` are unchanged. `index` is read on the
     host, so give a list or a CPU tensor if nothing may wait for the device.
     """
+    check_backend(backend)
     tensors = check_cache(kv)
-    values = index.tolist() if isinstance(index, Tensor) else index
+    if isinstance(index, Tensor):
+        check_tensor("index", index, "N")
+    values = index.tolist() if isinstance(index, Tensor) else list(index)
     if any(isinstance(value, bool) for value in values):
         raise TypeError("index must hold row numbers, not a mask")
     rows = [operator.index(value) for value in values]
