@@ -83,6 +83,12 @@ def _sources(
 
 
 @triton.jit
+def _within(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """`0 <= x < count` in one comparison."""
+    return x.to(tl.uint32) < count.to(tl.uint32)
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """The closed form cancels near zero, where the series takes over. libdevice cannot be interpreted."""
     square = x * x
@@ -127,6 +133,7 @@ def _attention_kernel(
     PADDED_DV: tl.constexpr,
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
+    WRITES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = out.dtype.element_ty
     index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
@@ -154,12 +161,13 @@ def _attention_kernel(
     value += (first * value_token_stride + head.to(tl.int64) * value_head_stride) * UNIT
     queries = _load(query, live, D, PADDED_D)
 
-    writes = live & (pair % GROUP == 0)
-    home = (
-        tl.load(entry + 3 + position // PAGE, writes, 0).to(tl.int64) * HEADS + head
-    ) * PAGE + position % PAGE
-    new_keys = _load(key + token.to(tl.int64) * key_token_stride * UNIT, writes, D, PADDED_D)
-    new_values = _load(value + token.to(tl.int64) * value_token_stride * UNIT, writes, DV, PADDED_DV)
+    # A token is written by the block that holds its first pair.
+    own = tl.cdiv(low, GROUP) + tl.arange(0, WRITES)
+    writes = (own < new) & (own * GROUP < low + PAIRS)
+    own_page = tl.load(entry + 3 + (cached + own) // PAGE, writes, 0).to(tl.int64)
+    home = (own_page * HEADS + head) * PAGE + (cached + own) % PAGE
+    new_keys = _load(key + own * key_token_stride * UNIT, writes, D, PADDED_D)
+    new_values = _load(value + own * value_token_stride * UNIT, writes, DV, PADDED_DV)
     _store(key_pages + home * D, new_keys, writes, D)
     _store(value_pages + home * DV, new_values, writes, DV)
 
@@ -176,7 +184,7 @@ def _attention_kernel(
         seen = start + tl.arange(0, KEYS)
         slot = (page.to(tl.int64) * HEADS + head) * PAGE + start % PAGE
         page = tl.load(entry + 3 + (start + KEYS) // PAGE, start + KEYS < stop, 0)
-        wanted = (seen >= oldest) & (seen < stop)
+        wanted = _within(seen - oldest, stop - oldest)
         key_starts = _sources(key_pages + slot * D, key, key_token_stride, start - cached, D, UNIT, KEYS)
         value_starts = _sources(
             value_pages + slot * DV, value, value_token_stride, start - cached, DV, UNIT, KEYS
@@ -189,8 +197,7 @@ def _attention_kernel(
         else:
             scores *= scale * _LOG2_E
         if (start + KEYS - 1 > cached + low // GROUP) | (start < stop - window):
-            distance = position[:, None] - seen[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+            scores = tl.where(_within(position[:, None] - seen[None, :], window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
@@ -198,8 +205,15 @@ def _attention_kernel(
 
     if sinks is not None:
         mass += tl.exp2(tl.load(sinks + query_head) * _LOG2_E - peak)
-    result = narrow(total / tl.where(live, mass, 1.0)[:, None], dtype)
-    _store(out + ((first + token) * (HEADS * GROUP) + query_head) * DV, result, live, DV)
+    result = narrow(total * (1 / tl.where(live, mass, 1.0))[:, None], dtype)
+    # Counted afresh and in 32 bits, since addresses kept from before the loop would spill.
+    out += ((first + low // GROUP) * HEADS + head) * (GROUP * DV)
+    local = low % GROUP + tl.arange(0, PAIRS)
+    _store(out + (local // GROUP * (HEADS * GROUP) + local % GROUP) * DV, result, pair < new * GROUP, DV)
+
+
+def _padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
@@ -231,7 +245,7 @@ def attend(
     if not tokens:
         return out
     (rows, width), group = table.shape, query_heads // heads
-    padded_dim, padded_value_dim = (max(16, 1 << (size - 1).bit_length()) for size in (dim, value_dim))
+    padded_dim, padded_value_dim = _padded(dim), _padded(value_dim)
     tile = _tile(padded_dim, padded_value_dim, query.dtype, query.device)
     boundary = math.gcd(16, key_pages.data_ptr(), value_pages.data_ptr())
     unit = math.gcd(dim, value_dim, boundary // query.element_size())
@@ -244,6 +258,7 @@ def attend(
             *(tokens, rows, width, min(window or 1 << 30, 1 << 30), scale, softcap or None),
             *(stride // unit for tensor in inputs for stride in tensor.stride()[:2]),
             *(unit, heads, group, page_size, dim, value_dim, padded_dim, tile.columns, tile.rows, tile.step),
+            _padded(-(-tile.rows // group)),
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=False,  # or the compiler could fuse for some places in a tile and not for others

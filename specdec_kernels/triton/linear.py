@@ -72,6 +72,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
                 *(tile.rows, tile.columns, tile.step),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                enable_fp_fusion=False,
             )
     return out
 
