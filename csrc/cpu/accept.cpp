@@ -14,8 +14,9 @@ inline Bits rank_at(const char* address, Bits infinity) {
   Bits bits;
   std::memcpy(&bits, address, sizeof(Bits));
   const Bits magnitude = bits & top;
-  const Bits ordered = bits < 0 ? static_cast<Bits>(-magnitude) : magnitude;
-  return magnitude > infinity ? top : ordered;
+  const Bits negative = bits >> (8 * sizeof(Bits) - 1), nan = -(magnitude > infinity);  // all ones or all zeros
+  const Bits ordered = (magnitude ^ negative) - negative;
+  return (ordered & ~nan) | (top & nan);  // GCC does not vectorise the same with conditionals
 }
 
 template <typename Bits>
