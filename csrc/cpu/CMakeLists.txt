@@ -1,8 +1,30 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp ../bindings/cpu*.cpp)
-pybind11_add_module(_cpu NO_EXTRAS ${sources})
+pybind11_add_module(_cpu NO_EXTRAS ${sources}
+  compute/attention.cpp compute/dispatch.cpp compute/linear.cpp compute/path_portable.cpp)
 if(NOT MSVC)
   # Without contraction, the source alone fixes each rounding.
   target_compile_options(_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
+endif()
+
+# Only these files get vector instructions, and dispatch.cpp calls them only on a processor that has those.
+# A compiler for another architecture, or an old one, fails the check and builds the portable path alone.
+set(avx2 -mavx2 -mfma -mf16c)
+set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+set(avx512_bf16 ${avx512} -mavx512bf16)
+include(CheckCXXSourceCompiles)
+list(JOIN avx512_bf16 " " CMAKE_REQUIRED_FLAGS)
+check_cxx_source_compiles("
+  #include <cpuid.h>
+  #include <immintrin.h>
+  __m512 dot(__m512 a) { return _mm512_dpbf16_ps(a, (__m512bh)a, (__m512bh)a); }
+  int main() {}" SPECDEC_X86_PATHS)
+unset(CMAKE_REQUIRED_FLAGS)
+if(SPECDEC_X86_PATHS)
+  target_compile_definitions(_cpu PRIVATE SPECDEC_X86_PATHS)
+  foreach(path avx2 avx512 avx512_bf16)
+    target_sources(_cpu PRIVATE compute/path_${path}.cpp)
+    set_source_files_properties(compute/path_${path}.cpp PROPERTIES COMPILE_OPTIONS "${${path}}")
+  endforeach()
 endif()
 
 find_package(OpenMP COMPONENTS CXX)

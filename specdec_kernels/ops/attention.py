@@ -1,5 +1,6 @@
 """Causal attention of packed tokens over rows of different lengths, whose keys and values live in pages."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -19,9 +20,8 @@ class RaggedBatch:
 
     PAGE_SIZE: ClassVar[int] = 64
 
-    table: (
-        Tensor  # int32 [R, 3 + P]: a row's first packed token, its new tokens, its cached tokens, its pages
-    )
+    # int32 [R, 3 + P]: a row's first packed token, its new tokens, its cached tokens, its pages
+    table: Tensor
     num_tokens: int
     most_new_tokens: int  # upper bounds, from which kernels size their grids and checks
     num_pages: int
@@ -91,8 +91,8 @@ def ragged_attention(
             f"the batch has {batch.num_tokens} tokens in {batch.num_pages} pages, "
             f"but the tensors have {query.shape[0]} and {key_pages.shape[0]}"
         )
-    if (window is not None and window < 1) or (softcap is not None and softcap <= 0):
-        raise ValueError(f"window and softcap must be positive, not {window} and {softcap}")
+    if (window is not None and window < 1) or (softcap is not None and not 0 < softcap < math.inf):
+        raise ValueError(f"window and softcap must be positive and finite, not {window} and {softcap}")
     scale = query.shape[2] ** -0.5 if scale is None else scale
     result: Tensor = _attention_op(
         *(query, key, value, key_pages, value_pages, batch.table, batch.most_new_tokens),
@@ -133,6 +133,9 @@ def _attention(
         raise TypeError(f"the tensors must all be fp32, fp16 or bf16, not {[t.dtype for t in tensors]}")
     if table.device != device or any(tensor.device != device for tensor in tensors):
         raise ValueError(f"the batch and all tensors must be on {device}, as query is")
+    if table.dtype != torch.int32 or table.dim() != 2 or table.shape[1] < 3:
+        raise ValueError(f"the batch's table must be int32 [R, 3 + P], not {table.dtype} {list(table.shape)}")
+    table = table.contiguous()
     if not (key_pages.is_contiguous() and value_pages.is_contiguous()):
         raise ValueError("key_pages and value_pages must be contiguous")
     if -value_pages.nbytes < value_pages.data_ptr() - key_pages.data_ptr() < key_pages.nbytes:

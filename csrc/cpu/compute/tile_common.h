@@ -1,0 +1,92 @@
+// What the tiles share. Like every tile_*.h, it is included after one vec_*.h.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/compute/kernels.h"
+
+// Tiles stay in registers only if their loops are unrolled and they have the registers to themselves.
+#ifdef __GNUC__
+#define SPECDEC_UNROLL _Pragma("GCC unroll 16")
+#define SPECDEC_NOINLINE __attribute__((noinline))
+#define SPECDEC_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#else
+#define SPECDEC_UNROLL
+#define SPECDEC_NOINLINE
+#define SPECDEC_PREFETCH(address) static_cast<void>(address)
+#endif
+
+namespace specdec::compute {
+namespace {
+
+constexpr Index kCacheLine = 64;
+
+// A format says how elements enter a product: kStep of them fill a vector, whose lanes are then opaque words.
+// This one gives each element a lane of its own, as fp32.
+template <class T>
+struct Widened {
+  using Element = T;
+  static constexpr Index kStep = kLanes;
+  static Vec read(const T* from) { return load(from); }
+  static Vec accumulate(Vec a, Vec b, Vec total) { return mul_add(a, b, total); }
+};
+
+// Reads no more than `count` elements; zeros stand for the rest.
+template <class Format>
+inline Vec read_some(const typename Format::Element* from, Index count) {
+  if (count >= Format::kStep) return Format::read(from);
+  typename Format::Element padded[Format::kStep] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof *from);
+  return Format::read(padded);
+}
+
+template <class T>
+inline void store_some(T* to, Vec v, Index count) {
+  if (count >= kLanes) return store(to, v);
+  T padded[kLanes];
+  store(padded, v);
+  std::memcpy(to, padded, count * sizeof *to);
+}
+
+// Copies `count` elements as `words` words, a multiple of kLanes.
+template <class Format>
+inline void pack_row(const typename Format::Element* from, Index count, float* to, Index words) {
+  for (Index word = 0, done = 0; word < words; word += kLanes, done += Format::kStep) {
+    store(to + word, read_some<Format>(from + lesser(done, count), count - done));
+  }
+}
+
+template <class T>
+inline void prefetch(const T* from, Index count) {
+  for (Index i = 0; i < count; i += kCacheLine / sizeof(T)) SPECDEC_PREFETCH(from + i);
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls body(Constant<count>()), for a count from 1 to Most.
+template <int Most, class Body>
+inline void with_constant(Index count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(Constant<Most>());
+}
+
+// Adds the bias to a block's totals, which are kMostColumns apart, and rounds them once.
+template <class T>
+void write_totals(const Linear& op, Range rows, Range columns, const float* totals) {
+  const T* bias = static_cast<const T*>(op.bias);
+  for (Index row = rows.begin; row < rows.end; ++row, totals += kMostColumns) {
+    for (Index column = columns.begin; column < columns.end; column += kLanes) {
+      Vec total = load(totals + (column - columns.begin));
+      if (bias) total = total + read_some<Widened<T>>(bias + column, columns.end - column);
+      store_some(static_cast<T*>(op.out) + row * op.columns + column, total, columns.end - column);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace specdec::compute
