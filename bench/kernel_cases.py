@@ -54,8 +54,8 @@ def gather_rows(model: Model, batch: int, length: int, device: torch.device, nam
     index = list(range(1, batch))
     calls = {name: partial(specdec_kernels.gather_rows, kv, index, name) for name in names}
     on_device = torch.tensor(index, device=device)
-    calls["torch_gather"] = lambda: [tensor.index_select(0, on_device) for tensor in kv]
-    return Workload(2 * model.cache_bytes(batch - 1, length), {"copy": copy, **calls})
+    baselines = {"copy": copy, "torch_gather": lambda: [tensor.index_select(0, on_device) for tensor in kv]}
+    return Workload(2 * model.cache_bytes(batch - 1, length), {**baselines, **calls})
 
 
 def rebuild(model: Model, batch: int, length: int, device: torch.device, names: list[str]) -> Workload:
