@@ -1,0 +1,45 @@
+"""Batched speculative decoding whose output is the target model's own. Only these names are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchspec.decoder import Decoder
+    from batchspec.drafters.protocol import Drafter
+    from batchspec.dynamic_cache import realign_cache
+    from batchspec.errors import UnsupportedModelError
+    from batchspec.messages import Request, Result, Update
+    from batchspec.stats import Stats
+
+__all__ = [
+    "Decoder",
+    "Drafter",
+    "Request",
+    "Result",
+    "Stats",
+    "UnsupportedModelError",
+    "Update",
+    "realign_cache",
+]
+
+# Loaded on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "Decoder": "decoder",
+    "Drafter": "drafters.protocol",
+    "Request": "messages",
+    "Result": "messages",
+    "Stats": "stats",
+    "UnsupportedModelError": "errors",
+    "Update": "messages",
+    "realign_cache": "dynamic_cache",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'batchspec' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"batchspec.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

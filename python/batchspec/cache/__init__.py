@@ -1,0 +1,1 @@
+"""KV caches. Each plans and runs the forwards of one model."""

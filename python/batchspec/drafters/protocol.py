@@ -1,0 +1,50 @@
+"""What the engine asks of a drafter."""
+
+from itertools import takewhile
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from batchspec.sequence import Sequence
+from specdec_kernels.transfer import upload
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    """Guesses how rows go on. A wrong guess costs time and never changes the output.
+
+    A row is hashable and stays the same object until it is released. Read, but do not change, its `tokens`
+    (the prompt and the answer so far), `num_prompt_tokens` and `index`. A subclass needs only `propose`.
+    """
+
+    def propose(self, rows: list[Sequence], counts: list[int]) -> Tensor | list[list[int]]:
+        """Up to `counts[i]` next tokens of each row: lists, or an int64 tensor in which -1 ends a row."""
+        raise NotImplementedError
+
+    def observe(self, row: Sequence, num_accepted: int) -> None:
+        """The target kept this many of the row's last draft. `row.tokens` already holds them."""
+        return
+
+    def release(self, row: Sequence) -> None:
+        """The row has finished or was abandoned."""
+        return
+
+
+def checked_proposal(proposal: Tensor | list[list[int]], asked: list[int]) -> tuple[Tensor, list[int]]:
+    """A `[B, K]` draft that holds -1 past each row's count, and those counts."""
+    if len(proposal) != len(asked):
+        raise ValueError(f"the drafter answered for {len(proposal)} rows, but was given {len(asked)}")
+    if isinstance(proposal, Tensor):
+        if proposal.dim() != 2 or proposal.dtype != torch.int64:
+            raise TypeError(f"a draft must be int64 [B, K], not {proposal.dtype} {list(proposal.shape)}")
+        if proposal.device.type != "cpu":  # reading it would wait for the device
+            counts = [min(count, proposal.shape[1]) for count in asked]
+            unasked = torch.arange(max(counts)) >= torch.tensor(counts)[:, None]
+            return proposal[:, : max(counts)].masked_fill(upload(unasked, proposal.device), -1), counts
+        proposal = proposal.tolist()
+    rows = [
+        list(takewhile(lambda token: token >= 0, row[:n])) for row, n in zip(proposal, asked, strict=True)
+    ]
+    counts = list(map(len, rows))
+    return torch.tensor([row + [-1] * (max(counts) - len(row)) for row in rows], dtype=torch.int64), counts

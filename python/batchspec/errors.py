@@ -1,0 +1,2 @@
+class UnsupportedModelError(ValueError):
+    """The model cannot be decoded correctly as asked. The message gives the reason."""

@@ -1,0 +1,174 @@
+"""Turns a prompt and its settings into sequences that are safe to decode."""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationConfig, LogitsProcessorList
+
+from batchspec.errors import UnsupportedModelError
+from batchspec.model.facts import ModelFacts
+from batchspec.noise import derive
+from batchspec.sequence import Processor, Sequence, Warpers
+from batchspec.settings import PROCESSING, check_integer, is_set
+
+_DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
+_WARPERS = tuple(
+    getattr(transformers, f"{name}LogitsWarper")
+    for name in ("Temperature", "TopK", "TopP", "MinP", "TopH", "Typical", "Epsilon", "Eta")
+)
+
+
+class Intake:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._blank = GenerationConfig()
+        # Making one of these reads the whole vocabulary.
+        self._stop_criterion = functools.lru_cache(maxsize=8)(
+            functools.partial(transformers.StopStringCriteria, tokenizer)
+        )
+
+    def sequences(
+        self, index: int, prompt: Any, settings: dict[str, Any], facts: ModelFacts
+    ) -> list[Sequence]:
+        """One for each of `num_return_sequences`."""
+        tokens = self._tokenize(prompt)
+        if not tokens:
+            raise ValueError("it is empty")
+        _check_ids("it", tokens, facts)
+        max_length = _max_length(len(tokens), settings, facts)
+        seed = None if settings.get("seed") is None else check_integer("seed", settings["seed"])
+        if not settings.get("do_sample"):
+            seed = None
+        elif seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+
+        sequences = []
+        for sample in range(settings.get("num_return_sequences") or 1):
+            row = Sequence(index, list(tokens), len(tokens), max_length, sample)
+            row.seed = seed if seed is None or not sample else derive(seed, -1 - sample)
+            row.logprobs = [] if settings.get("logprobs") else None
+            self._add_processors(row, settings, facts)
+            self._add_stops(row, settings, facts)
+            sequences.append(row)
+        return sequences
+
+    def _tokenize(self, prompt: Any) -> list[int]:
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, str | list | tuple):
+            raise TypeError(f"expected a string, token ids or chat messages, not {type(prompt).__name__}")
+        if not prompt:
+            return []
+        if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
+            try:
+                return [operator.index(token) for token in prompt]
+            except TypeError:
+                raise TypeError("token ids must be integers") from None
+        if self._tokenizer is None:
+            raise ValueError("it is not token ids, and the decoder has no tokenizer")
+        is_text = isinstance(prompt, str)
+        if not is_text:
+            if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
+                raise ValueError("each chat message must be a mapping with a role")
+            try:
+                prompt = self._tokenizer.apply_chat_template(
+                    prompt, add_generation_prompt=True, tokenize=False
+                )
+            except Exception as error:  # a template is a program, and raises what it likes
+                raise ValueError(f"the chat template refused it: {error}") from error
+        prompt.encode()  # names a lone surrogate, which the tokenizer would call a wrong type
+        # A template writes its own BOS.
+        return list(self._tokenizer(prompt, add_special_tokens=is_text, verbose=False)["input_ids"])
+
+    def _add_processors(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
+        """The list that stock `generate` would build for this prompt alone."""
+        own, allowed = settings.get("logits_processor"), settings.get("prefix_allowed_tokens_fn")
+        if (
+            row.seed is None
+            and not own
+            and not allowed
+            and not any(is_set(n, settings.get(n)) for n in PROCESSING)
+        ):
+            return
+        for name in ("bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"):
+            _check_ids(name, _flatten(settings.get(name)), facts)
+        bias = settings.get("sequence_bias") or ()
+        _check_ids("sequence_bias", _flatten([b if isinstance(bias, dict) else b[0] for b in bias]), facts)
+
+        config, eos = copy.copy(self._blank), settings.get("eos_token_id")
+        vars(config).update(settings, max_length=row.max_length, num_beams=1, num_return_sequences=1)
+        config._eos_token_tensor = torch.tensor(eos, device=facts.device) if eos else None
+        if config.min_new_tokens is not None:
+            config.min_length = config.min_new_tokens + row.num_prompt_tokens
+        steps: list[Processor] = self._model._get_logits_processor(
+            generation_config=config,
+            input_ids_seq_length=row.num_prompt_tokens,
+            encoder_input_ids=torch.tensor([row.tokens], device=facts.device),
+            prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(row.index, ids)),
+            logits_processor=LogitsProcessorList(own or ()),
+            device=facts.device,
+        )
+        split = len(steps)
+        while split and type(steps[split - 1]) in _WARPERS:
+            split -= 1
+        row.processors = tuple(steps[:split])
+        row.warpers = Warpers(
+            repr([(type(step), vars(step)) for step in steps[split:]]), tuple(steps[split:])
+        )
+
+    def _add_stops(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
+        row.eos = frozenset(settings.get("eos_token_id") or ())
+        row.stop_strings = settings.get("stop_strings") or ()
+        checks = []
+        if row.stop_strings:
+            if self._tokenizer is None:
+                raise ValueError("stop_strings needs a decoder that has a tokenizer")
+            criterion = self._stop_criterion(row.stop_strings)
+            checks.append(_check(criterion, torch.device("cpu"), criterion.maximum_token_len))
+        if settings.get("max_time") is not None:
+            checks.append(_check(transformers.MaxTimeCriteria(settings["max_time"]), torch.device("cpu"), 1))
+        for criterion in settings.get("stopping_criteria") or ():
+            if type(criterion) is transformers.EosTokenCriteria:  # as in stock, it replaces the default one
+                row.eos = frozenset(criterion.eos_token_id.flatten().tolist())
+            else:
+                checks.append(_check(criterion, facts.device, row.max_length))
+        row.stop_checks = tuple(checks)
+
+
+def _check(criterion: Any, device: torch.device, tail: int) -> Callable[[list[int]], bool]:
+    return lambda tokens: bool(criterion(torch.tensor([tokens[-tail:]], device=device), None))
+
+
+def _flatten(value: Any) -> list[int]:
+    if isinstance(value, list | tuple):
+        return [token for part in value for token in _flatten(part)]
+    return [] if value is None else [value]
+
+
+def _check_ids(owner: str, ids: list[int], facts: ModelFacts) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < facts.vocab_size:
+        outside = next(token for token in ids if not 0 <= token < facts.vocab_size)
+        raise ValueError(f"{owner} has the token id {outside}, outside the vocabulary of {facts.vocab_size}")
+
+
+def _max_length(prompt: int, settings: dict[str, Any], facts: ModelFacts) -> int:
+    context = facts.max_length - 1
+    if settings.get("max_new_tokens") is not None:
+        length: int = prompt + settings["max_new_tokens"]
+    elif settings.get("max_length") is not None:
+        length = settings["max_length"]
+        if length <= prompt:
+            raise ValueError(f"its {prompt} tokens leave no room within max_length={length}")
+    else:
+        length = max(min(prompt + _DEFAULT_NEW_TOKENS, context), prompt + 1)
+    if length > facts.max_length:
+        sizes = f"its {prompt} tokens and {length - prompt} new ones"
+        if facts.rope_limits_length:
+            raise UnsupportedModelError(f"{sizes} pass position {context}, where the model's RoPE rescales")
+        raise ValueError(f"{sizes} do not fit in the model's context of {context}")
+    return length

@@ -1,0 +1,32 @@
+"""What callers hand to a decoder, and what they get back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+class Request:
+    """A prompt with settings of its own, which take precedence over those of the call."""
+
+    def __init__(self, prompt: Any, **settings: Any) -> None:
+        self.prompt = prompt
+        self.settings = settings
+
+
+@dataclass(frozen=True)
+class Result:
+    token_ids: list[int]  # the new tokens, with the EOS or the token that completed a stop string
+    text: str | None  # without special tokens or the stop string; None if the decoder has no tokenizer
+    finish_reason: str  # "stop" or "length"
+    num_prompt_tokens: int
+    logprobs: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one round added to one sequence."""
+
+    index: int  # of the prompt
+    sample: int  # which of its `num_return_sequences`
+    token_ids: list[int]
+    text: str | None
+    result: Result | None  # the whole answer, in the sequence's last update

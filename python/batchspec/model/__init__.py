@@ -1,0 +1,1 @@
+"""Everything that knows how a transformers model is built and called."""

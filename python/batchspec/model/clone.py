@@ -1,0 +1,66 @@
+"""A private copy of a model's module tree. It shares every weight and hook, and can be rewired freely."""
+
+import copy
+import functools
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+
+def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
+    """The copy is in evaluation mode, and calls the attention function of that name if one is given."""
+    modules: dict[int, nn.Module] = {}
+    configs: dict[int, Any] = {}
+
+    def copy_config(config: Any) -> Any:
+        if id(config) not in configs:
+            twin = configs[id(config)] = copy.copy(config)
+            twin._attn_implementation_internal = attention
+            for name in config.sub_configs:
+                if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+                    setattr(twin, name, copy_config(part))
+        return configs[id(config)]
+
+    def copy_module(module: nn.Module) -> nn.Module:
+        if id(module) not in modules:
+            twin = modules[id(module)] = object.__new__(type(module))
+            state = twin.__dict__
+            state.update(module.__dict__, training=False)
+            state.pop("_compiled_call_impl", None)
+            state["_modules"] = {
+                name: None if child is None else copy_module(child) for name, child in module._modules.items()
+            }
+            for name in ("forward", "_old_forward"):  # accelerate's hooks set these
+                if name in state:
+                    state[name] = _rebind(state[name], module, twin) or state[name]
+            if attention and isinstance(state.get("config"), PreTrainedConfig):
+                state["config"] = copy_config(state["config"])
+        return modules[id(module)]
+
+    return copy_module(model)
+
+
+def replaced_forward(model: nn.Module) -> str | None:
+    """A module whose `forward` is tied to the original, so that it would skip a copy's rewiring."""
+    for name, module in model.named_modules():
+        for key in ("forward", "_old_forward"):
+            if (
+                key in module.__dict__
+                and module._modules
+                and not _rebind(module.__dict__[key], module, module)
+            ):
+                return name or type(module).__name__
+    return None
+
+
+def _rebind(function: Any, old: nn.Module, new: nn.Module) -> Any:
+    if isinstance(function, MethodType) and function.__self__ is old:
+        # A closure that holds a bound method of the original would still call into it.
+        cells = [cell.cell_contents for cell in getattr(function.__func__, "__closure__", None) or ()]
+        tied = any(cell is old or getattr(cell, "__self__", None) is old for cell in cells)
+        return None if tied else MethodType(function.__func__, new)
+    if isinstance(function, functools.partial) and function.args and function.args[0] is old:
+        return functools.partial(function.func, new, *function.args[1:], **function.keywords)
+    return None

@@ -1,0 +1,57 @@
+"""What a decoder knows about a model."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Heads(NamedTuple):
+    """The keys, or the values, of one layer."""
+
+    count: int
+    dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, states: Tensor) -> "Heads":
+        return cls(states.shape[1], states.shape[3], states.dtype, states.device)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.count * self.dim * self.dtype.itemsize
+
+
+class Attention(NamedTuple):
+    """One call of the attention function in a forward."""
+
+    keys: Heads
+    values: Heads
+    window: int | None
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    device: torch.device  # of the embeddings
+    vocab_size: int
+    max_length: int  # of a sequence, whose last token is never fed
+    rope_limits_length: (
+        bool  # whether that is a threshold of its RoPE, short of which it is decoded correctly
+    )
+    keywords: frozenset[str]  # of `forward`
+    drops_softcap: bool  # SDPA does, and the model's own attention defines the right output
+    aligned_heads: tuple[Heads, ...] = ()  # each layer's keys, then its values
+    attention: tuple[Attention, ...] = ()
+    why_not_ragged: str | None = None
+
+    def logits(self, module: nn.Module, cache: Any = None, **inputs: Any) -> Tensor:
+        """One forward, in the words of this model and this release of transformers."""
+        for optional in ("position_ids", "logits_to_keep"):
+            if optional not in self.keywords:
+                inputs.pop(optional, None)
+        if cache is not None:
+            inputs["cache" if "cache" in self.keywords else "past_key_values"] = cache
+        logits: Tensor = module(**inputs, use_cache=cache is not None, return_dict=True).logits
+        return logits

@@ -1,0 +1,132 @@
+"""Finds out what a model is from what it does in a few tiny forwards."""
+
+import inspect
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import DynamicCache, PreTrainedModel
+
+from batchspec.errors import UnsupportedModelError
+from batchspec.model.attention import SURVEY, Survey
+from batchspec.model.clone import clone
+from batchspec.model.facts import Heads, ModelFacts
+
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside `torch.compile` and PEFT wrappers. Adapters live in its layers."""
+    model = getattr(model, "_orig_mod", model)
+    if (
+        isinstance(model, nn.Module)
+        and not isinstance(model, PreTrainedModel)
+        and hasattr(model, "peft_config")
+    ):
+        for config in model.peft_config.values():
+            per_token = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
+            if not per_token or config.peft_type in ("XLORA", "POLY", "ADAPTION_PROMPT"):
+                raise UnsupportedModelError(f"{type(config).__name__} adapts more than one token at a time")
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model.base_model.model
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"expected a transformers model, not {type(model).__name__}")
+    return model
+
+
+def survey(model: Any) -> ModelFacts:
+    """The facts that the aligned layout needs. Raises `UnsupportedModelError` if no layout can serve."""
+    if model.config.is_encoder_decoder:
+        raise UnsupportedModelError("it is an encoder-decoder model")
+    if not model.can_generate():
+        raise UnsupportedModelError("it has no language modelling head")
+    kinds = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
+    keywords = frozenset(inspect.signature(type(model).forward).parameters)
+    if getattr(model, "_is_stateful", False) or not kinds.issubset(_PLAIN_LAYERS):
+        raise UnsupportedModelError("it keeps recurrent or other state that cannot be rolled back")
+    if not keywords & {"cache", "past_key_values"}:
+        raise UnsupportedModelError("it takes no KV cache")
+
+    config, embeddings = model.config.get_text_config(decoder=True), model.get_input_embeddings()
+    context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    threshold = _rope_threshold(config)
+    device = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
+    facts = ModelFacts(
+        device=embeddings.weight.device if device is None else torch.empty(0, device=device).device,
+        vocab_size=embeddings.weight.shape[0],
+        max_length=(threshold or context or sys.maxsize) + 1,
+        rope_limits_length=threshold is not None,
+        keywords=keywords,
+        drops_softcap=config._attn_implementation == "sdpa",
+    )
+    return replace(facts, aligned_heads=_aligned_heads(facts, clone(model)))
+
+
+def survey_attention(facts: ModelFacts, model: nn.Module) -> ModelFacts:
+    """Adds the facts that the ragged layout needs, or raises with the reason that it cannot serve."""
+    if missing := {"position_ids", "logits_to_keep"} - facts.keywords:
+        raise UnsupportedModelError(f"its forward takes no {' or '.join(sorted(missing))}")
+    found, ids = Survey(facts.max_length), torch.ones((1, 2), dtype=torch.int64, device=facts.device)
+    facts.logits(
+        clone(model, SURVEY), input_ids=ids, attention_mask=ids, logits_to_keep=1, batchspec_step=found
+    )
+    if not found.attention:
+        raise UnsupportedModelError("it does not use transformers' attention interface")
+    return replace(facts, attention=tuple(found.attention))
+
+
+def _rope_threshold(config: Any) -> int | None:
+    """Past it, these kinds of RoPE take their frequencies from the largest position in the batch."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    thresholds = []
+    for rope in [parameters, *parameters.values()]:  # there may be one set per kind of layer
+        kind = rope.get("rope_type", "") if isinstance(rope, dict) else ""
+        if "dynamic" in kind:
+            thresholds.append(config.max_position_embeddings)
+        elif kind == "longrope":
+            thresholds.append(rope["original_max_position_embeddings"])
+    return min(thresholds, default=None)
+
+
+class _Witness(DynamicCache):
+    """Records what is cached, and overstates its length to the layers by `excess`."""
+
+    def __init__(self, excess: int) -> None:
+        super().__init__()
+        self.seen: list[tuple[int, Heads, Heads]] = []
+        self._excess = excess
+
+    def update(self, keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self.seen.append((layer_idx, Heads.of(keys), Heads.of(values)))
+        return super().update(keys, values, layer_idx, *args, **kwargs)
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        length: int = super().get_seq_length(*args, **kwargs)
+        return length + self._excess * bool(self.seen)  # masks are built before the first update
+
+
+def _aligned_heads(facts: ModelFacts, module: nn.Module) -> tuple[Heads, ...]:
+    ids = torch.arange(3, device=facts.device)[None] % facts.vocab_size
+    inputs = {
+        "input_ids": ids,
+        "position_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "logits_to_keep": 1,
+    }
+    honest = _Witness(0)
+    logits = facts.logits(module, honest, **inputs)
+    if not honest.seen or [layer for layer, _, _ in honest.seen] != list(range(len(honest.seen))):
+        raise UnsupportedModelError("its layers do not each cache their keys and values once per forward")
+    # A batch's cache is as long as its longest row. The effect can begin only thousands of tokens in.
+    misled = facts.logits(module, _Witness(1 << 20), **inputs)
+    tuned = any(getattr(m, "attn_temperature_tuning", False) and not m.use_rope for m in module.modules())
+    if tuned or not torch.allclose(logits, misled, rtol=0, atol=noise(logits.dtype) * logits.std().item()):
+        raise UnsupportedModelError("its layers read the length of the cache, which differs in a batch")
+    return tuple(heads for _, *pair in honest.seen for heads in pair)
+
+
+def noise(dtype: torch.dtype) -> float:
+    """How far rounding alone can move logits, relative to their spread."""
+    full = 1e-4 if torch.get_float32_matmul_precision() == "highest" else 2e-2
+    return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(dtype, full)

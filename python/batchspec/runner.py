@@ -1,0 +1,142 @@
+"""A model as a decoder holds it: checked once, then given a fresh cache for each call."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchspec.cache.aligned import AlignedCache
+from batchspec.cache.base import KVCache
+from batchspec.cache.ragged import RaggedCache
+from batchspec.errors import UnsupportedModelError
+from batchspec.model.attention import FOLDED, RAGGED
+from batchspec.model.clone import clone, replaced_forward
+from batchspec.model.facts import ModelFacts
+from batchspec.model.linears import use_linear_op
+from batchspec.model.packed import PackedModel
+from batchspec.model.survey import noise, survey, survey_attention, unwrap
+from batchspec.sequence import Sequence
+from batchspec.stats import Meter
+from specdec_kernels.backends import FAMILIES, load, select
+
+
+@dataclass
+class Runner:
+    source: Any  # the caller's model, which is never changed
+    layout: str
+    backend: str
+    exact: bool = False
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        self.module = unwrap(self.source)
+        # The CUDA backend has only the realign kernels.
+        self._compute = self.backend if "attention" in FAMILIES.get(self.backend, ()) else "auto"
+        self._checked: tuple[object, ModelFacts | None] = (None, None)
+        self.is_ragged(self.facts())
+
+    def facts(self) -> ModelFacts:
+        """Checks the model again if its owner has since moved it, cast it or changed its attention."""
+        module = self.module
+        embeddings = module.get_input_embeddings().weight
+        state = (embeddings.device, embeddings.dtype, embeddings.shape, module.config._attn_implementation)
+        checked, facts = self._checked
+        if facts is None or state != checked:
+            try:
+                facts = self._check()
+            except UnsupportedModelError as error:
+                raise UnsupportedModelError(f"{type(module).__name__} is not supported: {error}") from error
+            self._checked = state, facts
+        return facts
+
+    def is_ragged(self, facts: ModelFacts) -> bool:
+        reason = facts.why_not_ragged
+        if not reason and (name := replaced_forward(self.module)):
+            reason = f"the forward of {name} has been replaced"
+        if reason and self._needs_ragged:
+            asked = "exact=True" if self.exact else "compile=True" if self.compile else 'layout="ragged"'
+            raise UnsupportedModelError(f"{type(self.module).__name__} does not support {asked}: {reason}")
+        return not reason
+
+    def new_cache(self, meter: Meter) -> KVCache:
+        """The copy of the modules is made anew, so that it follows changes such as a switch of adapter."""
+        facts = self.facts()
+        return self._ragged(facts, meter) if self.is_ragged(facts) else self._aligned(facts, meter)
+
+    @property
+    def _needs_ragged(self) -> bool:
+        return self.layout == "ragged" or self.exact or self.compile
+
+    def _aligned(self, facts: ModelFacts, meter: Meter) -> KVCache:
+        folds = facts.drops_softcap and getattr(self.module, "_supports_attention_backend", False)
+        module = clone(self.module, FOLDED if folds else None)
+        use_linear_op(module, self._compute, always=False)
+        return AlignedCache(facts, module, self.backend, meter)
+
+    def _ragged(self, facts: ModelFacts, meter: Meter) -> KVCache:
+        module = clone(self.module, RAGGED)
+        use_linear_op(module, self._compute, always=self.exact)
+        return RaggedCache(PackedModel(facts, module, self._compute), meter)
+
+    @torch.inference_mode()
+    def _check(self) -> ModelFacts:
+        facts = survey(self.module)
+        select(self.backend, "realign", facts.device)
+        trial = _Trial(facts, self.module)
+        try:
+            if self.layout == "aligned":
+                raise UnsupportedModelError("the aligned layout was asked for")
+            slow = select(self._compute, "attention", facts.device) is load("reference", "attention")
+            if slow and self.backend == "auto" and not self._needs_ragged:
+                raise UnsupportedModelError("its own attention is faster than the PyTorch reference")
+            ragged = survey_attention(facts, self.module)
+            trial.run(self._ragged(ragged, Meter(facts.device)))
+            return ragged
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model that was not written for packed input fails in ways of its own
+            reason = str(error) if isinstance(error, UnsupportedModelError) else f"it raises {error!r}"
+        trial.run(self._aligned(facts, Meter(facts.device)))
+        return replace(facts, why_not_ragged=reason)
+
+
+@dataclass
+class _Trial:
+    """Two uneven rows, a rejected draft and a second round, against a plain forward of one row alone."""
+
+    facts: ModelFacts
+    module: Any
+
+    @functools.cached_property
+    def _tokens(self) -> list[int]:
+        count = min(12, self.facts.max_length - 1)
+        return [(self.facts.vocab_size // 3 + 7 * i) % self.facts.vocab_size for i in range(count)]
+
+    @functools.cached_property
+    def _expected(self) -> Tensor:
+        ids = torch.tensor([self._tokens[:-4]], device=self.facts.device)
+        return self.facts.logits(clone(self.module), input_ids=ids, attention_mask=torch.ones_like(ids))[0]
+
+    def run(self, cache: KVCache) -> None:
+        tokens, limit = self._tokens, self.facts.max_length
+        other = Sequence(0, tokens[::-1][:-3], 1, min(limit, 16))
+        row = Sequence(1, tokens[:-9] or tokens[:1], 1, min(limit, 16))
+        cache.reserve([other, row])
+        cache.forward([other, row], torch.tensor([[0, 0], [0, 0]]), [1, 2], every_position=True)
+        other.tokens += [0, 0]
+        row.tokens.append(tokens[len(row.tokens)])
+        cache.roll_back(row)
+        first, draft = len(row.tokens) - 1, tokens[len(row.tokens) : -4]
+        drafts = torch.tensor([draft, draft], dtype=torch.int64)
+        found = cache.forward([other, row], drafts, [0, len(draft)], every_position=True)[1].float()
+        cache.close()
+
+        expected = self._expected[first:].float()
+        expected = expected - expected.mean(-1, keepdim=True)
+        errors = (found - found.mean(-1, keepdim=True) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        # The median, because rounding can send a single token to another expert.
+        error = errors.nan_to_num(0.0 if torch.equal(found, self._expected[first:].float()) else 1.0).median()
+        if error > max(noise(parameter.dtype) for parameter in self.module.parameters()):
+            raise UnsupportedModelError(f"in a batch its logits differ from a plain forward's by {error:.2%}")

@@ -1,0 +1,53 @@
+"""The host's record of one answer in progress. It holds no padding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Warpers:
+    """Processors that read no history, so that rows with equal keys share one call."""
+
+    key: str = ""
+    steps: tuple[Processor, ...] = field(default=(), compare=False)
+
+
+@dataclass(eq=False)
+class Sequence:
+    index: int  # of the prompt
+    tokens: list[int]  # the prompt, then the answer so far
+    num_prompt_tokens: int
+    max_length: int
+    sample: int = 0
+    eos: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    stop_checks: tuple[Callable[[list[int]], bool], ...] = ()
+    processors: tuple[Processor, ...] = ()  # see each committed history exactly once, in order
+    warpers: Warpers = Warpers()
+    seed: int | None = None  # None is greedy
+    logprobs: list[float] | None = None  # None where they are not wanted
+    trace: list[tuple[Tensor, Tensor]] | None = None  # likewise: each new token's logits and scores
+    finish_reason: str | None = None
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[self.num_prompt_tokens :]
+
+    @property
+    def remaining(self) -> int:
+        return self.max_length - len(self.tokens)
+
+    def commit(self, token: int, logprob: float = 0.0) -> bool:
+        """Append a token, and say whether more may follow. Nothing else ends a sequence."""
+        self.tokens.append(token)
+        if self.logprobs is not None:
+            self.logprobs.append(logprob)
+        if token in self.eos or any(check(self.tokens) for check in self.stop_checks):
+            self.finish_reason = "stop"
+        elif not self.remaining:
+            self.finish_reason = "length"
+        return self.finish_reason is None

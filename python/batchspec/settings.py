@@ -1,0 +1,139 @@
+"""Generation settings: their names, defaults and checks. None is silently ignored."""
+
+import numbers
+from typing import Any
+
+from transformers import GenerationConfig
+
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+PROCESSING = (
+    *(
+        "repetition_penalty",
+        "encoder_repetition_penalty",
+        "no_repeat_ngram_size",
+        "encoder_no_repeat_ngram_size",
+    ),
+    *(
+        "bad_words_ids",
+        "sequence_bias",
+        "suppress_tokens",
+        "begin_suppress_tokens",
+        "min_length",
+        "min_new_tokens",
+    ),
+    *(
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "exponential_decay_length_penalty",
+        "remove_invalid_values",
+    ),
+    *("renormalize_logits", "watermarking_config"),
+)
+_OURS = ("seed", "logprobs", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+SUPPORTED = (
+    *SAMPLING,
+    *PROCESSING,
+    *("max_new_tokens", "max_length", "max_time", "eos_token_id", "stop_strings", "do_sample"),
+    "num_return_sequences",
+)
+_WITHOUT_EFFECT = (
+    "pad_token_id",
+    "bos_token_id",
+    "use_cache",
+)  # answers have no padding, and prompts are given
+# These change the output or its form, so they are refused even when they come from the model's own config.
+_REFUSED = (
+    *("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
+    *(
+        "guidance_scale",
+        "token_healing",
+        "output_attentions",
+        "output_hidden_states",
+        "assistant_ensemble_weight",
+    ),
+)
+_SMALLEST_INTEGER = {
+    **dict.fromkeys(("min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("max_new_tokens", "max_length", "num_return_sequences"), 1),
+}
+_REALS = (*(name for name in SAMPLING if name != "top_k"), "repetition_penalty", "encoder_repetition_penalty")
+_BLANK = GenerationConfig()
+_STOCK = GenerationConfig._get_default_generation_params()
+
+
+def is_set(name: str, value: Any) -> bool:
+    """Whether a value asks for anything beyond what transformers does by default."""
+    neutral = {"guidance_scale": 1, "penalty_alpha": 0, "min_new_tokens": 0}.get(name, _STOCK.get(name))
+    return value is not None and value is not False and value != neutral
+
+
+def from_config(config: Any) -> dict[str, Any]:
+    """The settings of a `GenerationConfig` that bear on the output."""
+    values = {name: getattr(config, name, None) for name in (*SUPPORTED, *_REFUSED)}
+    if config.cache_implementation == "quantized":
+        values["cache_implementation"] = "quantized"
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The caller's settings, over the model's, over transformers' defaults."""
+    given = dict(given)
+    settings = {name: _STOCK[name] for name in SUPPORTED if name in _STOCK and name != "max_length"}
+    settings |= from_config(model_config)
+    if (config := given.pop("generation_config", None)) is not None:
+        settings |= from_config(config)
+    if "max_length" in given and "max_new_tokens" not in given:
+        settings.pop("max_new_tokens", None)
+    settings |= given
+
+    for name, value in settings.items():
+        if name in SUPPORTED or name in _OURS:
+            settings[name] = _checked(name, value)
+        elif name.startswith("_") or name not in vars(_BLANK):
+            raise TypeError(f"{name!r} is not a generation setting")
+        elif name not in _WITHOUT_EFFECT and is_set(name, value):
+            raise ValueError(f"the setting {name}={value!r} is not supported")
+    if not settings.get("do_sample"):
+        for name in SAMPLING:
+            if "do_sample" not in given and given.get(name) and is_set(name, given[name]):
+                raise ValueError(f"{name}={given[name]!r} has no effect without do_sample=True")
+        if (settings.get("num_return_sequences") or 1) > 1:
+            raise ValueError("num_return_sequences above 1 needs do_sample=True")
+    return settings
+
+
+def check_integer(name: str, value: Any, smallest: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if smallest is not None and int(value) < smallest:
+        raise ValueError(f"{name} must be at least {smallest}, not {value}")
+    return int(value)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    if name in _SMALLEST_INTEGER:
+        return check_integer(name, value, _SMALLEST_INTEGER[name])
+    if name in _REALS or name == "max_time":
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, not {value!r}")
+        highest = 1.0 if name in ("top_p", "min_p", "top_h", "typical_p") else 1e30
+        if not 0 <= float(value) <= highest:
+            raise ValueError(f"{name} is out of range: {value}")
+        return float(value)
+    if name in ("do_sample", "logprobs") and not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    if name == "eos_token_id":
+        ids = value.tolist() if hasattr(value, "tolist") else value
+        return [check_integer(name, id_) for id_ in (ids if isinstance(ids, list | tuple | set) else [ids])]
+    if name == "stop_strings":
+        strings = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if not all(isinstance(string, str) and string for string in strings):
+            raise ValueError(f"stop_strings must be strings that are not empty, not {value!r}")
+        return strings
+    if name in ("logits_processor", "stopping_criteria") and not (
+        isinstance(value, list | tuple) and all(map(callable, value))
+    ):
+        raise TypeError(f"{name} must be a list of callables")
+    return value
