@@ -155,35 +155,36 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.kernels", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
     parser.add_argument("--length", type=int, help="slots per row of the targets (GPU: 512, CPU: 128)")
-    parser.add_argument("--repeats", type=int, default=7, help="timed calls of each contender")
+    parser.add_argument("--repeats", type=int, help="timed calls of each contender (GPU: 7, CPU: 5)")
     parser.add_argument("--quick", action="store_true", help="one tiny shape, as a smoke test")
     parser.add_argument("--output", help="a JSON file for the results")
     options = parser.parse_args(arguments)
     gpu = torch.cuda.is_available() and options.device != "cpu"
     length = options.length if options.length is not None else 512 if gpu else 128
+    repeats = options.repeats if options.repeats is not None else 7 if gpu else 5
     if options.device == "cuda" and not gpu:
         parser.error("torch sees no GPU")
-    if length < 16 or options.repeats < 1:
+    if length < 16 or repeats < 1:
         parser.error("--length must be at least 16, and --repeats at least 1")
     device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
 
     native = [name for name in (("cuda", "triton") if gpu else ("cpu",)) if name in available_backends()]
     failures = {name: why for name in native if (why := backends.self_check(name, "realign", device))}
     names = ["reference", *(name for name in native if name not in failures)]
-    bandwidth = copy_bandwidth(device, 2**24 if options.quick else 2**30, options.repeats)
+    bandwidth = copy_bandwidth(device, 2**24 if options.quick else 2**30, repeats)
     print(f"{device}: a large copy reads plus writes {bandwidth / 1e9:.1f} GB/s")
     results: list[dict[str, Any]] = []
     payload = {
         "device": device.type,
         "dtype": str(kernel_cases.DTYPE),
-        "repeats": options.repeats,
+        "repeats": repeats,
         "copy_gb_per_s": bandwidth / 1e9,
         "failed_self_checks": failures,
         "results": results,
     }
     try:
         for case in cases(length, options.quick):
-            results.append(run(case, device, names, options.repeats, bandwidth))
+            results.append(run(case, device, names, repeats, bandwidth))
             show(results[-1])
     finally:
         if options.output:
