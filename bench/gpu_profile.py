@@ -1,0 +1,155 @@
+"""End-to-end profile on random-weight models of Qwen3-8B's and Qwen3-0.6B's shapes, with scripted acceptance.
+
+    python -m bench.gpu_profile --output profile.json
+
+It needs no network. Every forward of both models really runs, under the unchanged decoder, but the weights
+are rigged: the target follows token t with t + 1, and the draft agrees on a set share of the vocabulary. So
+it shows what the machinery costs at that acceptance, and says nothing of any real pair of models.
+
+The exit code is 1 if a method fails, runs out of time, or leaves the script.
+"""
+
+import argparse
+import signal
+import sys
+import time
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+from batchspec.compare import Tokens
+from bench import measure, methods
+from bench.workloads import Models
+
+LABEL = "random weights and scripted acceptance, not a real pair of models"
+FIELDS = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+]
+SHAPES = {
+    "Qwen3-8B": (151936, 4096, 12288, 36, 32, 8, 128),
+    "Qwen3-0.6B": (151936, 1024, 3072, 28, 16, 8, 128),
+    "tiny target": (512, 128, 128, 2, 4, 2, 16),
+    "tiny draft": (512, 128, 64, 1, 2, 1, 16),
+}
+# Compilation goes last, since it alone may use up the time.
+PLAN = [
+    "8 generate eqspec-4@cuda exspec-4@cuda eqspec-4@triton exspec-4@triton ragged-0 ragged-4 default exact",
+    "1 generate eqspec-4@cuda exspec-4@cuda eqspec-4@triton exspec-4@triton ragged-0 ragged-4 default exact",
+    "8 compile",
+    "1 compile",
+]
+QUICK_PLAN = ["8 generate eqspec-4 exspec-4 ragged-0 ragged-4 default exact", "1 generate eqspec-4 default"]
+
+
+@torch.no_grad()
+def scripted_model(shape: str, successors: torch.Tensor) -> Any:
+    """A model whose greedy token after t is `successors[t]`, a permutation.
+
+    The embeddings are so large that the layers barely turn the residual stream, and the head's row for t's
+    successor is t's embedding. That logit leads by many times bf16's rounding, whatever the batch's shape.
+    """
+    config = Qwen3Config(**dict(zip(FIELDS, SHAPES[shape], strict=True)), tie_word_embeddings=False)
+    with successors.device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    embeddings = model.get_input_embeddings().weight
+    model.get_output_embeddings().weight[successors] = embeddings
+    embeddings *= 4096
+    return model
+
+
+def scripted_models(target: str, draft: str, agreement: float, device: str) -> Models:
+    torch.manual_seed(0)
+    successors = torch.arange(SHAPES[target][0]).roll(-1)
+    wrong = torch.rand(len(successors)) >= agreement
+    guesses = successors.clone()
+    guesses[wrong] = successors[wrong].roll(1)
+    return Models(scripted_model(target, successors.to(device)), scripted_model(draft, guesses.to(device)))
+
+
+def random_prompts(count: int, longest: int, vocab_size: int) -> list[Tokens]:
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(longest // 2, longest + 1, (count,), generator=generator).tolist()
+    return [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
+
+
+class OutOfTime(KeyboardInterrupt):
+    """Not an `Exception`, so that no compiler's fallback swallows it."""
+
+
+def _out_of_time(*_: object) -> None:
+    raise OutOfTime
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=methods.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    measure.add_arguments(parser, "gpu_profile.json")
+    measure.add_plan_argument(parser)
+    parser.add_argument("--quick", action="store_true", help="rehearse on the CPU with tiny shapes")
+    parser.add_argument(
+        "--agreement", type=float, default=0.75, help="share of tokens that the draft gets right"
+    )
+    parser.add_argument("--max-new-tokens", type=int, default=32)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--time-limit", type=int, default=90, help="in seconds, after imports; 0 for none")
+    args = parser.parse_args(argv)
+    plan = measure.parse_plan(
+        parser, args.batch or [line.split() for line in (QUICK_PLAN if args.quick else PLAN)]
+    )
+    if not args.quick and not torch.cuda.is_available():
+        parser.error("there is no CUDA device; --quick rehearses on the CPU")
+
+    target, draft, device, longest = (
+        ("tiny target", "tiny draft", "cpu", 24) if args.quick else ("Qwen3-8B", "Qwen3-0.6B", "cuda", 512)
+    )
+    vocab_size, count = SHAPES[target][0], args.max_new_tokens
+    settings = {
+        "label": LABEL,
+        "target_shape": target,
+        "draft_shape": draft,
+        "dtype": "bfloat16",
+        "device": device,
+    }
+    results = measure.Results(args, settings | {"agreement": args.agreement, "max_new_tokens": count})
+    start = time.perf_counter()
+    handler = signal.signal(signal.SIGALRM, _out_of_time)
+    signal.alarm(args.time_limit)
+    # Twice the batch gives EXSPEC a pool to choose from.
+    groups = {size: results.group(prompts=2 * size if size > 1 else 1, batch_size=size) for size, _ in plan}
+    try:
+        models = scripted_models(target, draft, args.agreement, device)
+        for batch_size, names in plan:
+            group = groups[batch_size]
+            prompts = random_prompts(group["prompts"], longest, vocab_size)
+            script = [[(prompt[-1] + 1 + i) % vocab_size for i in range(count)] for prompt in prompts]
+            group["reference"] = {"method": "script", "outputs": measure.pack(script)}
+            measure.measure(results, group, models, names, prompts, count, args.repeats, reference="script")
+    except OutOfTime:
+        results.failed = True
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, handler)
+
+    for batch_size, names in plan:
+        for name in names:
+            record = groups[batch_size]["methods"].get(name, {})
+            if record.get("run") != results.run:
+                results.put(groups[batch_size], name, {"error": f"not done within {args.time_limit} s"})
+            elif record.get("exact_match", 1) < 1:
+                results.failed = True
+                results.put(groups[batch_size], name, record | {"error": "its tokens left the script"})
+    print(f"{target} / {draft} shapes, {LABEL} ({time.perf_counter() - start:.0f} s)\n")
+    print(*map(measure.table, groups.values()), sep="\n")
+    return int(results.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

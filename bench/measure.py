@@ -1,0 +1,232 @@
+"""Time ways of decoding against each other, and keep every figure on disk as soon as it exists."""
+
+import argparse
+import json
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from batchspec.compare import Tokens, match
+from bench import methods, report
+from bench.workloads import Models
+
+Record = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser, output: str) -> None:
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / output)
+    parser.add_argument(
+        "--update", action="store_true", help="keep what the output holds, and replace what is measured again"
+    )
+
+
+def add_plan_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--batch",
+        nargs="+",
+        action="append",
+        metavar=("SIZE", "METHOD"),
+        help="a batch size and the methods to measure at it; may be repeated",
+    )
+
+
+def parse_plan(parser: argparse.ArgumentParser, plan: Sequence[Sequence[str]]) -> list[tuple[int, list[str]]]:
+    try:
+        for size, *names in plan:
+            if not size.isdigit() or int(size) < 1 or not names:
+                raise ValueError("--batch takes a positive batch size, then at least one method")
+            for name in names:
+                methods.check(name, int(size))
+    except ValueError as error:
+        parser.error(str(error))
+    return [(int(size), names) for size, *names in plan]
+
+
+class Results:
+    """A JSON file of groups. A group is one set of prompts at one batch size, with a record per method.
+
+    A record's "run" indexes "runs", so two records were interleaved if their runs are equal.
+    """
+
+    def __init__(self, args: argparse.Namespace, settings: Record) -> None:
+        self.path: Path = args.output
+        self.data: Record = {"settings": settings, "runs": [], "groups": []}
+        if args.update and self.path.exists():
+            self.data = json.loads(self.path.read_text())
+            if self.data["settings"] != settings:
+                raise SystemExit(f"cannot update {self.path}: it was made with {self.data['settings']}")
+        environment = report.environment()
+        self.data["environment"] = environment
+        self.run = len(self.data["runs"])
+        self.data["runs"].append(environment)
+        self.failed = False
+
+    def group(self, **key: Any) -> Record:
+        for group in self.data["groups"]:
+            if all(group.get(name) == value for name, value in key.items()):
+                return group
+        self.data["groups"].append({**key, "methods": {}})
+        return self.data["groups"][-1]
+
+    def put(self, group: Record, name: str, record: Record) -> None:
+        group["methods"][name] = {"run": self.run, **record}
+        _add_ratios(group["methods"])
+        report.write(self.path, self.data)
+
+    @contextmanager
+    def recording_failure(self, group: Record, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.failed = True
+            self.put(group, name, {"error": f"{type(error).__name__}: {error}"})
+
+
+def pack(outputs: list[Tokens]) -> list[str]:
+    """One line of JSON for each output, where a list would take a line for each token."""
+    return [" ".join(map(str, tokens)) for tokens in outputs]
+
+
+def unpack(outputs: list[str]) -> list[Tokens]:
+    return [[int(token) for token in tokens.split()] for tokens in outputs]
+
+
+def measure(
+    results: Results,
+    group: Record,
+    models: Models,
+    names: list[str],
+    prompts: list[Tokens],
+    max_new_tokens: int,
+    repeats: int,
+    reference: str = "generate",
+) -> None:
+    """Time whole calls of each method in turn, `repeats` times over, and match outputs with `reference`'s."""
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, not {repeats}")
+    batch_size = group["batch_size"]
+    group["prompt_tokens"] = sum(map(len, prompts))
+    ready: dict[str, methods.Method] = {}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for repeat in range(repeats):
+        for name in sorted(seconds, key=lambda name: name != reference) if repeat == 0 else list(ready):
+            with results.recording_failure(group, name):
+                method = ready.pop(name) if repeat else methods.build(name, models, batch_size)
+                if repeat == 0:
+                    _warm_up(method, name, models, prompts[:batch_size], max_new_tokens)
+                with _peak_memory() as memory:
+                    # Methods return lists on the host, so the device has finished when the clock is read.
+                    start = time.perf_counter()
+                    outputs, stats = method(prompts, max_new_tokens)
+                    seconds[name].append(time.perf_counter() - start)
+                record = _record(outputs, seconds[name], stats) | memory
+                if name == reference:
+                    group["reference"] = {"method": name, "outputs": pack(outputs)}
+                if "reference" in group:
+                    expected = unpack(group["reference"]["outputs"])
+                    record["exact_match"], record["partial_match"] = match(expected, outputs)
+                results.put(group, name, record)
+                print(f"batch {batch_size} {name}: {seconds[name][-1]:.1f} s", file=sys.stderr)
+                # A method that has had its last turn must not count toward the next one's memory.
+                if repeat + 1 < repeats:
+                    ready[name] = method
+                del method
+
+
+def table(group: Record) -> str:
+    columns = {
+        "tokens_per_second": ("tok/s", ".1f"),
+        "vs_generate": ("/generate", ".2f"),
+        "vs_best_k": ("/best k", ".2f"),
+        "vs_no_draft": ("/k=0", ".2f"),
+        "acceptance": ("accepted", ".0%"),
+        "realign_share": ("realign", ".1%"),
+        "exact_match": ("exact", ".0%"),
+        "partial_match": ("partial", ".0%"),
+        "peak_rss_mib": ("peak MiB", "d"),
+    }
+    lines = [", ".join(f"{name} {value}" for name, value in group.items() if isinstance(value, str | int))]
+    lines.append(" " * 18 + "".join(f"{title:>10}" for title, _ in columns.values()))
+    for name, record in group["methods"].items():
+        cells = (format(record[key], spec) if key in record else "" for key, (_, spec) in columns.items())
+        lines.append(f"{name:<18}" + record.get("error", "".join(f"{cell:>10}" for cell in cells)))
+    return "\n".join(lines) + "\n"
+
+
+def _warm_up(method: methods.Method, name: str, models: Models, batch: list[Tokens], count: int) -> None:
+    if name.startswith("compile") or models.target.device.type != "cpu":
+        # Kernels are compiled for the shapes that they meet.
+        method(batch, count)
+    else:
+        method([prompt[:8] for prompt in batch], min(count, 4))
+
+
+def _record(outputs: list[Tokens], seconds: list[float], stats: Record | None) -> Record:
+    times = report.percentiles(seconds)
+    tokens = sum(map(len, outputs))
+    record = {
+        "tokens_per_second": tokens / times["median"],
+        "new_tokens": tokens,
+        "seconds": times,
+        "repeats": len(seconds),
+    }
+    if stats is not None:
+        stages = stats["stage_seconds"]
+        record["stage_shares"] = {stage: spent / stats["seconds"] for stage, spent in stages.items()}
+        # Prefill is no part of a round, and would flatter this share.
+        record["realign_share"] = stages["realign"] / (stats["seconds"] - stages["prefill"])
+        if stats["num_draft_tokens"]:
+            record["acceptance"] = stats["draft_acceptance_rate"]
+        record["stats"] = stats
+    return record
+
+
+def _add_ratios(records: dict[str, Record]) -> None:
+    speeds = {name: speed for name, record in records.items() if (speed := record.get("tokens_per_second"))}
+    baselines = {
+        "vs_generate": speeds.get("generate"),
+        "vs_no_draft": speeds.get("ragged-0"),
+        "vs_best_k": max(
+            (speed for name, speed in speeds.items() if name.startswith("ragged-")), default=None
+        ),
+    }
+    for name, speed in speeds.items():
+        for key, baseline in baselines.items():
+            records[name].pop(key, None)
+            if baseline:
+                records[name][key] = speed / baseline
+
+
+@contextmanager
+def _peak_memory() -> Iterator[dict[str, int]]:
+    """The whole process's peak, weights included. Host memory is sampled every 50 ms."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            samples.append(process.memory_info().rss)
+
+    on_gpu = torch.cuda.is_initialized()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    peaks: dict[str, int] = {}
+    try:
+        yield peaks
+    finally:
+        done.set()
+        watcher.join()
+    peaks["peak_rss_mib"] = max(samples) >> 20
+    if on_gpu:
+        peaks["peak_gpu_mib"] = torch.cuda.max_memory_allocated() >> 20

@@ -1,0 +1,39 @@
+"""Decode a few prompts with a draft model, and measure the speed beside plain `generate`."""
+
+import argparse
+
+import torch
+
+import batchspec
+from batchspec.compare import compare
+
+PROMPTS = [
+    "Write a Python function that checks whether a number is prime.",
+    "Why is the sky blue? Answer in two sentences.",
+    "A train covers 180 km in 2 hours. How far does it go in 5 hours at that speed?",
+    "List the planets of the solar system in order.",
+]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model, or 'ngram'")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--max-new-tokens", type=int, default=48)
+    args = parser.parse_args(argv)
+
+    decoder = batchspec.Decoder.from_pretrained(
+        args.target, args.draft, dtype=getattr(torch, args.dtype), device=args.device, batch_size=len(PROMPTS)
+    )
+    chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    print(f"Decoding with batchspec and with generate, on {args.device} in {args.dtype} ...", flush=True)
+    comparison = compare(decoder, chats if decoder.tokenizer.chat_template else PROMPTS, args.max_new_tokens)
+    for prompt, text in zip(PROMPTS, comparison.texts, strict=True):
+        print(f"\n> {prompt}\n{text}")
+    print(f"\n{comparison.report()}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The decoding benchmarks run from end to end on tiny models."""
+
+import json
+
+import pytest
+
+from bench import end_to_end, equivalence, gpu_profile, tasks, workloads
+from tests import tiny_chat
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("bench")
+    categories = [name for name in ("writing", *workloads.NAMED_TASKS) for _ in range(80)]
+    rows = [{"category": name, "turns": [f"{index} {name}"]} for index, name in enumerate(categories)]
+    questions = directory / "question.jsonl"
+    questions.write_text("\n".join(map(json.dumps, rows)))
+    model = tiny_chat.save(directory / "model")
+    return ["--questions", str(questions), "--target", model, "--draft", model]
+
+
+@pytest.fixture
+def run(inputs, tmp_path):
+    def run(benchmark, flags, exit_code=0):
+        output = tmp_path / "out.json"
+        common = [] if benchmark is gpu_profile else [*inputs, "--dtype", "float32", "--device", "cpu"]
+        argv = [*common, "--max-new-tokens", "4", "--output", str(output), *flags.split()]
+        assert benchmark.main(argv) == exit_code
+        return json.loads(output.read_text())
+
+    return run
+
+
+def test_end_to_end_matches_generate_and_keeps_earlier_figures(run, tmp_path):
+    names = "generate_batch eqspec-2 exspec-2 ragged-0 default ngram random-draft exact generate"
+    run(end_to_end, f"--prompts 2 --batch 1 generate assisted --batch 2 {names}")
+    data = run(end_to_end, "--prompts 2 --batch 2 ragged-2 --repeats 2 --update")
+
+    single, double = (group["methods"] for group in data["groups"])
+    assert set(double) == {*names.split(), "ragged-2"}
+    assert {record["exact_match"] for record in [*single.values(), *double.values()]} == {1}
+    ours, plain = double["ragged-2"], double["generate"]
+    assert (plain["run"], ours["run"], ours["repeats"], ours["acceptance"]) == (0, 1, 2, 1)
+    assert ours["vs_generate"] == ours["tokens_per_second"] / plain["tokens_per_second"]
+    with pytest.raises(SystemExit, match="cannot update"):
+        run(end_to_end, "--batch 2 default --update --max-new-tokens 5")
+
+
+def test_the_plot_has_a_line_for_each_method_measured(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    from bench import plot
+
+    run(end_to_end, "--batch 4 generate ragged-0 --batch 8 generate ragged-0")
+    plot.main(["--input", str(tmp_path / "out.json"), "--output", str(tmp_path / "plot.svg")])
+    svg = (tmp_path / "plot.svg").read_text()
+    assert "plain generate" in svg and "ragged, k = 0" in svg and "EQSPEC" not in svg
+
+
+def test_tasks_covers_all_six_and_a_tenfold_job(run):
+    small, large, *groups = run(tasks, "--per-task 1 --scale 2")["groups"]
+    assert large["methods"]["default"]["new_tokens"] == 10 * small["methods"]["default"]["new_tokens"]
+    assert [group["task"] for group in groups] == ["mt_bench", *workloads.NAMED_TASKS]
+    for group in groups:
+        assert group["methods"]["ngram"]["exact_match"] == 1
+        assert group["methods"]["default"]["peak_rss_mib"] > 0
+
+
+def test_equivalence_fills_its_table(run):
+    data = run(equivalence, "--per-task 1 --batch-sizes 1 4 --max-prompt-tokens 12")
+    assert data["settings"]["prompts"] == 6 and data["settings"]["shortened_prompts"] == 3
+    assert data["references"]["exact-sampled"] != data["references"]["exact"]
+    for group in data["groups"]:
+        matches = {name: record["exact_match"] for name, record in group["methods"].items()}
+        assert matches == dict.fromkeys(equivalence.REFERENCES, 1)
+
+
+@pytest.mark.parametrize("agreement", [0, 1])
+def test_the_profile_follows_its_script(run, agreement):
+    [group] = run(gpu_profile, f"--quick --agreement {agreement} --batch 2 generate eqspec-2")["groups"]
+    assert group["methods"]["generate"]["exact_match"] == group["methods"]["eqspec-2"]["exact_match"] == 1
+    assert group["methods"]["eqspec-2"]["acceptance"] == agreement
+
+
+def test_a_failed_method_is_recorded_and_the_rest_go_on(run):
+    [group] = run(gpu_profile, "--quick --batch 1 eqspec-2@missing ragged-2", exit_code=1)["groups"]
+    assert "missing" in group["methods"]["eqspec-2@missing"]["error"]
+    assert group["methods"]["ragged-2"]["exact_match"] == 1
+
+
+def test_the_workloads_share_no_row():
+    assert workloads.workload_rows("short", 8) == list(workloads.SHORT_ROWS)
+    assert len({*workloads.workload_rows("short", 40), *workloads.workload_rows("held-out", 40)}) == 80
