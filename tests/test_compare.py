@@ -87,7 +87,8 @@ def test_a_mismatch_is_located_and_given_its_margin(monkeypatch):
     ("prompts", "repeats", "error", "message"),
     [
         ([], 1, ValueError, "no prompts"),
-        ("text", 1, TypeError, "not one string"),
+        ("text", 1, TypeError, "not one str"),
+        ([[1], batchspec.Request([2], max_new_tokens=2)], 1, ValueError, "prompt 1 has settings"),
         (PROMPTS, 0, ValueError, "repeats"),
         ([[1], [2], [9999]], 1, ValueError, "prompt 2"),
         ([[1], [2], "needs a tokenizer"], 1, ValueError, "prompt 2"),

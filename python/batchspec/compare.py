@@ -1,27 +1,23 @@
 """Is it faster, and is it the same? A decoder measured beside the target's own `generate`."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import statistics
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from batchspec.decoder import Decoder
+from batchspec.decoder import Decoder, _many
+from batchspec.messages import Request
 
 Tokens = list[int]
 
 
 def plain_generate(
-    model: PreTrainedModel, prompts: Sequence[Tokens], batch_size: int, max_new_tokens: int, **options: Any
+    model: Any, prompts: Sequence[Tokens], batch_size: int, max_new_tokens: int, **options: Any
 ) -> list[Tokens]:
     """Greedy `model.generate` in left-padded batches: each prompt's new tokens, EOS included, in input order.
 
@@ -143,17 +139,12 @@ def compare(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int, repea
     """Decode `prompts` greedily with `decoder` and with its target's `generate`, at the same batch size."""
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}")
-    if isinstance(prompts, str):
-        raise TypeError("prompts must be a list of prompts, not one string")
-    prompts = list(prompts)
-    if not prompts:
-        raise ValueError("there are no prompts to compare")
     target, batch_size = decoder.target, decoder.batch_size
+    ids = _token_ids(decoder, prompts, max_new_tokens)
 
-    # The decoder goes first because its errors name the prompt at fault. Its warm-up is a whole batch, which
-    # meets the shapes that it may compile; `generate` only needs its weights and threads woken.
-    decoder.generate(prompts[:batch_size], max_new_tokens=max_new_tokens, do_sample=False)
-    ids = [_encode(decoder.tokenizer, prompt) for prompt in prompts]
+    # The decoder's warm-up is a whole batch, which meets the shapes that it may compile; `generate` only
+    # needs its weights and threads woken.
+    decoder.generate(ids[:batch_size], max_new_tokens=max_new_tokens, do_sample=False)
     plain_generate(target, ids[:batch_size], batch_size, min(max_new_tokens, 4))
 
     speeds, plain_speeds = [], []
@@ -183,16 +174,22 @@ def compare(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int, repea
     )
 
 
-def _encode(tokenizer: Any, prompt: Any) -> Tokens:
-    if isinstance(prompt, str):
-        return tokenizer.encode(prompt)
-    if len(prompt) and isinstance(prompt[0], dict):
-        return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
-    return [int(token) for token in prompt]
+def _token_ids(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int) -> list[Tokens]:
+    """The prompts as the decoder itself reads them, with its errors for bad ones."""
+    prompts = list(_many(prompts))
+    if not prompts:
+        raise ValueError("there are no prompts to compare")
+    for index, prompt in enumerate(prompts):
+        if isinstance(prompt, Request) and prompt.settings:
+            raise ValueError(
+                f"prompt {index} has settings of its own, which a batch of `generate` cannot honour"
+            )
+    call = decoder._call({"max_new_tokens": max_new_tokens, "do_sample": False})
+    return [list(row.tokens) for row in call.prepare_each(prompts)]
 
 
 def _mismatches(
-    model: PreTrainedModel, prompts: list[Tokens], expected: list[Tokens], actual: list[Tokens]
+    model: Any, prompts: list[Tokens], expected: list[Tokens], actual: list[Tokens]
 ) -> list[Mismatch]:
     found = []
     for index, (prompt, plain, ours) in enumerate(zip(prompts, expected, actual, strict=True)):
@@ -209,7 +206,7 @@ def _mismatches(
 
 
 @torch.no_grad()
-def _next_logits(model: PreTrainedModel, tokens: Tokens) -> torch.Tensor:
+def _next_logits(model: Any, tokens: Tokens) -> torch.Tensor:
     options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
     ids = torch.tensor([tokens], device=model.device)
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), **options).logits[0, -1].float()
