@@ -96,6 +96,7 @@ def main(argv: list[str] | None = None) -> int:
                         decode(plain, models.target, None, size, prompts, args)[0]
                     )
                 expected = measure.unpack(references[plain])
+                details: dict[str, Any]
                 if (name, batch_size) == ("stock", 1):
                     outputs, details = expected, {"is_reference": True}
                 else:

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 # A label, the methods of which the fastest is drawn, and the line's look.
-LINES = [
+LINES: list[tuple[str, str, dict[str, Any]]] = [
     ("ragged, automatic k (the defaults)", "default", {"color": "#0072b2", "marker": "o", "linewidth": 2.5}),
     ("ragged, k = 0", "ragged-0", {"color": "#0072b2", "marker": "o", "linestyle": "--", "mfc": "white"}),
     ("EXSPEC aligned, fixed k", r"exspec-[1-9]\d*", {"color": "#d55e00", "marker": "^"}),
@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
 
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    sizes = set()
+    sizes: set[int] = set()
     for label, pattern, look in LINES:
         if line := dict(points(data, pattern)):
             axes.plot(list(line), list(line.values()), label=label, **look)
