@@ -1,0 +1,102 @@
+"""The `batchspec` command. Nothing here imports torch, so help and bad input are answered at once."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+from .jobs import flags, models
+from .jobs.answers import Conversation, error_record, uses_chat_template
+from .jobs.errors import JobError
+from .jobs.job import Job, run
+from .jobs.rows import Reader
+from .jobs.settings import SETTINGS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = flags.parser().parse_args(argv)
+    try:
+        return _generate(args) if args.command == "generate" else _compare(args)
+    except JobError as error:
+        return _fail(2, str(error))
+    except KeyboardInterrupt:
+        return _fail(130, "interrupted" + _how_to_resume(args))
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again as it flushed at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        return _fail(2, models.first_line(error) + _how_to_resume(args))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "memory" not in str(error):
+            raise
+        return _fail(2, "out of memory; lower --batch-size or --kv-budget" + _how_to_resume(args))
+
+
+def _generate(args: Namespace) -> int:
+    if args.workers and args.ray is None:
+        raise JobError("--workers needs --ray")
+    output = run(
+        _job(args),
+        args.output,
+        resume=args.resume,
+        overwrite=args.overwrite,
+        quiet=args.quiet,
+        ray=args.ray,
+        workers=args.workers,
+    )
+    if output.num_errors:
+        return _fail(1, f'{output.num_errors:,} of {output.num_rows:,} rows failed; see their "error" fields')
+    return 0
+
+
+def _compare(args: Namespace) -> int:
+    job = _job(args)
+    with job.source(spool=False) as source:
+        rows = list(islice(source.rows, args.limit))
+    for row in rows:
+        if row.error:
+            raise JobError(error_record(row, row.error)["error"])
+    job.identify_models()
+    decoder = models.load(job.target, job.draft, job.options)
+    prompts = [Conversation(row).prompt(uses_chat_template(decoder, job.raw)) for row in rows]
+
+    from .compare import compare
+
+    try:
+        comparison = compare(decoder, prompts, args.max_new_tokens, repeats=args.repeats)
+    except (ValueError, TypeError) as error:
+        raise JobError(str(error)) from error
+    print(comparison.to_json() if args.json else comparison.report())
+    return 0
+
+
+def _job(args: Namespace) -> Job:
+    if args.prompt and (args.format or args.encoding or args.prompt_field):
+        raise JobError("--format, --encoding and --prompt-field need --input")
+    return Job(
+        target=args.target,
+        draft=args.draft,
+        options=_given(args, flags.DECODER_OPTIONS),
+        settings=_given(args, SETTINGS),
+        raw=args.raw,
+        reader=Reader(args.format, args.encoding, args.prompt_field),
+        input=args.input,
+        prompts=args.prompt,
+    )
+
+
+def _given(args: Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def _how_to_resume(args: Namespace) -> str:
+    resumable = args.command == "generate" and os.path.isfile(args.output)
+    return "; the same command with --resume continues the job" if resumable else ""
+
+
+def _fail(status: int, message: str) -> int:
+    print(f"batchspec: {message}", file=sys.stderr)
+    return status

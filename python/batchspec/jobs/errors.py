@@ -1,0 +1,2 @@
+class JobError(Exception):
+    """Stops the job, with a message that needs no traceback. A fault of one row is a ValueError instead."""

@@ -1,0 +1,84 @@
+"""Finding and loading models, with short messages for what users get wrong."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .errors import JobError
+
+if TYPE_CHECKING:
+    from batchspec.decoder import Decoder
+
+_MODEL_FILES = (
+    *("*config.json", "*.safetensors", "*.bin"),
+    *("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "*.model", "chat_template.*"),
+)
+_BLOCK_BYTES = 2**14
+_BLOCKS = 2**12
+
+
+def identify(name: str) -> str:
+    """What tells this version of a model from another: a digest of its folder, or its commit on the Hub."""
+    folder = Path(name)
+    if folder.is_dir():
+        if not any(folder.glob("*config.json")):
+            raise JobError(f"{name} is not a model's folder: it has no config.json")
+        return _digest(folder)
+    if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise JobError(f"{name} is not a folder")
+    return _commit(name)
+
+
+def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
+    from transformers.utils import logging
+
+    from batchspec.decoder import Decoder
+
+    logging.disable_progress_bar()
+    try:
+        return Decoder.from_pretrained(target, draft, **options)
+    # The libraries below raise many types for damaged files, absent devices and missing packages.
+    except Exception as error:
+        raise JobError(f"cannot load the decoder: {first_line(error)}") from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:400] or type(error).__name__
+
+
+def _digest(folder: Path) -> str:
+    """Files up to 64 MiB are read whole. Of larger ones that much is sampled, evenly."""
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}):
+        size = path.stat().st_size
+        digest.update(f"{path.name!a} {size}".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+                file.seek(offset)
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def _commit(name: str) -> str:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        for file in ("config.json", "adapter_config.json"):
+            try:
+                return Path(hf_hub_download(name, file)).parent.name
+            except errors.RemoteEntryNotFoundError:
+                continue
+        reason = "has no config.json, so transformers cannot load it"
+    except errors.GatedRepoError:
+        reason = "is gated; ask for access on its Hub page, then run `hf auth login`"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "is neither a folder nor a model on the Hub; if it is private, run `hf auth login`"
+    # Network faults arrive as the types of whichever HTTP client this release of the library uses.
+    except Exception:
+        if isinstance(cached := try_to_load_from_cache(name, "adapter_config.json"), str):
+            return Path(cached).parent.name
+        reason = "is not a folder or in the local cache, and the Hub cannot be reached"
+    raise JobError(f"{name} {reason}")

@@ -1,0 +1,249 @@
+import gc
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from batchspec.jobs import models
+from batchspec.jobs.answers import Answerer
+from batchspec.jobs.rows import Row
+from tests.jobs.conftest import COMMAND, write_rows
+from tests.jobs.tiny import CONTEXT
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    """What transformers answers to one text."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(target), AutoTokenizer.from_pretrained(target)
+
+    def answer(text, max_new_tokens=6):
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        new = model.generate(ids, max_new_tokens=max_new_tokens, do_sample=False)[0, ids.shape[1] :]
+        return tokenizer.decode(new, skip_special_tokens=True)
+
+    return answer
+
+
+def feed(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_help_and_bad_input_do_not_import_torch():
+    for arguments, status in [(["generate", "--help"], 0), (["generate", "--target=a", "--input=absent"], 2)]:
+        run = subprocess.run(
+            [sys.executable, "-Ximporttime", *COMMAND[1:], *arguments], capture_output=True, text=True
+        )
+        imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+        assert run.returncode == status
+        assert "batchspec.cli" in imported and not imported & {"torch", "transformers", "ray"}
+
+
+def test_a_record_and_the_summary(generate, plain, target):
+    run = generate("--prompt", "Hello", "--draft", target, "--num-draft-tokens", 2)
+    assert run.status == 0
+    assert run.records == [
+        {
+            "id": 1,
+            "row": 1,
+            "text": plain("<u>Hello<a>"),
+            "finish_reason": "length",
+            "num_prompt_tokens": 11,
+            "num_generated_tokens": 6,
+        }
+    ]
+    assert "1/1" in run.err
+    assert "6 tokens" in run.err.splitlines()[-1] and "tok/s, acceptance 100%" in run.err.splitlines()[-1]
+
+
+def test_raw_and_quiet(generate, plain):
+    run = generate("--prompt", "Hello", "--prompt", "Bye", "--raw", "--quiet")
+    assert [record["text"] for record in run.records] == [plain("Hello"), plain("Bye")]
+    assert run.err == ""
+
+
+def test_decoder_flags_arrive(generate, monkeypatch):
+    seen = []
+    load = models.load
+    monkeypatch.setattr(models, "load", lambda *arguments: seen.append(arguments[1:]) or load(*arguments))
+    flags = "--draft ngram --dtype float32 --batch-size 2 --window 4 --schedule exspec --layout aligned"
+    flags += " --no-sort-by-length --num-draft-tokens auto --kv-budget 1.5MiB --backend reference"
+    assert generate("--prompt", "a", *flags.split()).status == 0
+    options = {"dtype": "float32", "device": "cpu", "batch_size": 2, "window": 4, "schedule": "exspec"}
+    options |= {"layout": "aligned", "sort_by_length": False, "num_draft_tokens": "auto"}
+    assert seen == [("ngram", {**options, "kv_budget": 3 * 2**19, "backend": "reference"})]
+
+
+@pytest.mark.parametrize("flags", [("--batch-size", 1), ("--schedule", "eqspec"), ("--draft", "ngram")])
+def test_later_turns_see_earlier_answers(generate, plain, tmp_path, flags):
+    turns = [["a", "b", "c"], ["single"], ["d", "e"]]
+    run = generate("--input", write_rows(tmp_path / "in.jsonl", [{"turns": t} for t in turns]), *flags)
+    for row, record in zip(turns, run.records, strict=True):
+        history, answers = "", []
+        for turn in row:
+            answers.append(plain(history := f"{history}<u>{turn}<a>"))
+            history += answers[-1]
+        assert record["text"] == answers[-1]
+        assert record.get("answers") == (answers if len(row) > 1 else None)
+
+
+def test_rows_have_their_own_settings(generate, plain, tmp_path):
+    whole = plain("<u>a<a>")
+    rows = [
+        {"prompt": "a", "temperature": 0, "max_new_tokens": 3, "category": "x"},
+        {
+            "messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}],
+            "temperature": 0,
+        },
+        {"prompt": "a", "temperature": 0, "stop_strings": whole[2:4]},
+        {"prompt": "a"},
+    ]
+    run = generate("--input", write_rows(tmp_path / "in.jsonl", rows), "--temperature", 3)
+    short, chat, stopped, sampled = run.records
+    assert short["text"] == whole[:3] and chat["text"] == plain("<s>s<u>a<a>")
+    assert (stopped["finish_reason"], stopped["num_generated_tokens"]) == ("stop", 4)
+    assert sampled["text"] != whole
+    assert "not used: category" in run.err
+
+
+def test_samples_follow_the_id_and_not_the_position(generate, tmp_path):
+    rows = [{"id": name, "prompt": "same"} for name in "abc"]
+    rows += [{"id": name, "prompt": "same", "seed": 5} for name in "de"]
+
+    def texts(rows, *flags):
+        run = generate("--input", write_rows(tmp_path / "in.jsonl", rows), "--temperature", 2, *flags)
+        return {record["id"]: record["text"] for record in run.records}
+
+    first, reseeded = texts(rows), texts(rows, "--seed", 1)
+    assert texts(rows[::-1], "--batch-size", 2, "--draft", "ngram") == first
+    assert len(set(first.values())) == 4 and first["d"] == first["e"]
+    assert [name for name in "abcde" if reseeded[name] == first[name]] == ["d", "e"]
+
+
+def test_bad_rows_get_error_records_and_the_job_goes_on(generate, plain, monkeypatch):
+    bad = {
+        "{oops": "invalid JSON",
+        '{"prompt": ""}': "empty",
+        json.dumps({"prompt": "x" * (CONTEXT + 1)}): str(CONTEXT),
+        json.dumps({"turns": ["a", "x" * CONTEXT]}): str(CONTEXT),
+        '{"id": "first", "prompt": "b"}': "duplicate id",
+        '{"prompt": "a", "top_p": 7}': "top_p",
+        '{"prompt": [99999]}': "token",
+        '{"messages": [{"role": "robot", "content": "a"}]}': "unknown role",
+    }
+    feed(monkeypatch, "\n".join(['{"id": "first", "prompt": "a"}', *bad, '{"prompt": "z"}']).encode())
+    run = generate("--input", "-")
+    first, *failed, last = run.records
+    assert (first["text"], last["text"]) == (plain("<u>a<a>"), plain("<u>z<a>"))
+    for line, (record, cause) in enumerate(zip(failed, bad.values(), strict=True), 2):
+        assert (record["text"], record["finish_reason"]) == (None, "error")
+        assert record["error"].startswith(f"line {line}: ") and cause in record["error"]
+    assert run.status == 1 and "8 of 10 rows failed" in run.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--target ./absent", "./absent is not a folder"),
+        ("--draft ./absent", "./absent is not a folder"),
+        ("--target .", "no config.json"),
+        ("--target broken", "cannot load"),
+        ("--device nonsense", "nonsense"),
+        ("--top-p 7", "top_p"),
+        ("--temperature -1", "temperature"),
+        ("--workers 2", "--workers needs --ray"),
+        ("--format csv", "need --input"),
+        ("--output absent/out.jsonl", "cannot write"),
+        ("--output broken", "cannot write"),
+        ("--output - --resume", "--resume needs"),
+    ],
+)
+def test_a_job_that_cannot_start_says_why_and_leaves_nothing(generate, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/config.json").write_text("{")
+    run = generate("--prompt", "a", "--output", "out.jsonl", *flags.split())
+    assert run.status == 2 and message in run.err and len(run.err.splitlines()) == 1
+    assert os.listdir() == ["broken"]
+
+
+@pytest.mark.parametrize("data", [b"", b"\n\n"])
+def test_empty_input(generate, tmp_path, monkeypatch, data):
+    (tmp_path / "in.jsonl").write_bytes(data)
+    feed(monkeypatch, data)
+    for run in (generate("--input", tmp_path / "in.jsonl"), generate("--input", "-")):
+        assert run.status == 2 and "has no rows" in run.err
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Answers with the error that the model's name asks for."""
+
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "offline", "message"),
+    [
+        ("some/gated", "0", "is gated"),
+        ("some/typo", "0", "neither a folder nor"),
+        ("some/model", "1", "reached"),
+    ],
+)
+def test_hub_faults_are_one_line(tmp_path, name, offline, message):
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
+        env |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "HF_HUB_DISABLE_TELEMETRY": "1"}
+        run = subprocess.run(
+            [*COMMAND, "generate", "--target", name, "--prompt", "a"], env=env, capture_output=True, text=True
+        )
+        server.shutdown()
+    assert run.returncode == 2
+    assert run.stderr.startswith(f"batchspec: {name} ") and message in run.stderr
+    assert len(run.stderr.splitlines()) == 1
+
+
+def test_rows_are_pulled_as_needed_and_nothing_accumulates(draft):
+    decoder = models.load(draft, None, {"batch_size": 4, "window": 8, "device": "cpu"})
+    pulled, ahead, objects = 0, [], []
+
+    def rows():
+        nonlocal pulled
+        for pulled in range(1, 1201):
+            yield Row(pulled, pulled, turns=["a", "b"][: 1 + pulled % 2], error="bad" if pulled % 3 else None)
+
+    def emit(record):
+        ahead.append(pulled - len(ahead))
+        if len(ahead) in (200, 1100):
+            gc.collect()
+            objects.append(len(gc.get_objects()))
+
+    Answerer(decoder, {"max_new_tokens": 1}, raw=True).answer(rows(), emit)
+    assert len(ahead) == 1200 and max(ahead) <= 20
+    # 300 rows were decoded in between, so one object kept for each would show.
+    assert objects[1] - objects[0] < 150
+
+
+def test_compare(command, target, tmp_path):
+    path = write_rows(tmp_path / "in.jsonl", [{"turns": ["a", "b"]}, {"prompt": "c"}, {"prompt": ""}])
+    flags = ("compare", "--target", target, "--draft", target, "--input", path, "--max-new-tokens", 5)
+    run = command(*flags, "--limit", 2)
+    assert run.status == 0 and "2 prompts" in run.out and "tok/s" in run.out
+    assert json.loads(command(*flags, "--limit", 2, "--json").out)["exact_match"] == 1
+    run = command(*flags)
+    assert run.status == 2 and "line 3: the prompt is empty" in run.err

@@ -1,0 +1,265 @@
+import csv
+import gzip
+import io
+import json
+import random
+
+import pytest
+
+from batchspec.jobs.errors import JobError
+from batchspec.jobs.lines import MAX_ROW_CHARACTERS
+from batchspec.jobs.rows import Reader
+from batchspec.jobs.settings import combine, derive_seed
+
+ROWS = [
+    {"id": "a", "prompt": "Hello, world; again", "temperature": 0.5},
+    {"id": "007", "prompt": 'Say "café" ✅\n\n```\nand \\ stop]}', "temperature": 1.25},
+    {"id": "c", "prompt": "one\u2028line", "temperature": 0.0},
+]
+EXPECTED = [
+    (n, r["id"], [r["prompt"]], {"temperature": r["temperature"]}, None) for n, r in enumerate(ROWS, 1)
+]
+
+
+def read(data, name, **options):
+    return list(Reader(**options).read(io.BytesIO(data.encode() if isinstance(data, str) else data), name))
+
+
+def summary(rows):
+    return [(row.number, row.id, row.turns, row.settings, row.error) for row in rows]
+
+
+def table(delimiter=",", header=("id", "prompt", "temperature"), pad=()):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([[*header, *pad], *([*row.values(), *pad] for row in ROWS)])
+    return text.getvalue()
+
+
+FILES = {
+    "a.jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS),
+    "lines.json": "".join(json.dumps(row) + "\n" for row in ROWS),
+    "a.json": json.dumps(ROWS, ensure_ascii=False),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "a.csv": table(),
+    "semicolons.CSV": table(";"),
+    "a.tsv": table("\t"),
+    "tabs.csv": table("\t"),
+}
+SAVES = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n  \n{text}\n\n \n".encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "ctrl-z": lambda text: f"{text}\n\x1a".encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_every_format_reads_the_same_however_it_was_saved(save):
+    for name, text in FILES.items():
+        assert summary(read(SAVES[save](text), name)) == EXPECTED, name
+        assert summary(read(SAVES[save](text), "standard input")) == EXPECTED, name
+    assert [row.turns for row in read(SAVES[save]('a, b\n\n  "é" \n'), "a.txt")] == [["a, b"], ['  "é"']]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table(header=("ID", " Prompt ", "TEMPERATURE")),
+        "Our prompts, 2026\n,,\n" + table(),
+        '"An unclosed title\n' + table(),
+        "sep=;\n" + table(";").replace("0.5", "0,5").replace("1.25", "1,25"),
+        table(pad=("", "")),
+        table() + ",,\n\ufeffid,prompt,temperature\n",
+        "```csv\n" + table() + "```\n",
+        table("|"),
+    ],
+)
+def test_tables_as_people_lay_them_out(text):
+    assert summary(read(text, "a.csv")) == EXPECTED
+
+
+def test_commas_in_a_single_column_belong_to_the_prompt():
+    rows = read('Prompt\nHello, world; hi\n"two\nlines"\nprompt\n', "a.csv")
+    assert [row.turns for row in rows] == [["Hello, world; hi"], ["two\nlines"], ["prompt"]]
+
+
+def test_tsv_without_quoting():
+    assert read('id\tprompt\n1\t"Hi" she said\n', "a.tsv")[0].turns == ['"Hi" she said']
+
+
+def test_kinds_of_prompt():
+    messages = [{"role": "user", "content": "hi"}]
+    rows = [
+        {"messages": [{"role": " User", "content": "hi"}]},
+        {"turns": ["a", "b"]},
+        {"prompt": [1, 2]},
+        "text",
+    ]
+    assert [row.turns for row in read(json.dumps(rows), "a.json")] == [
+        [messages],
+        ["a", "b"],
+        [[1, 2]],
+        ["text"],
+    ]
+    assert read('turns\n"[""a"", ""b""]"\n', "a.csv")[0].turns == ["a", "b"]
+
+
+def test_prompt_field_and_ignored_fields():
+    reader = Reader(prompt_field="My Question")
+    rows = list(reader.read(io.BytesIO(b"my question,prompt,max_tokens\nwhy,no,5\n"), "a.csv"))
+    assert summary(rows) == [(1, 1, ["why"], {}, None)]
+    assert reader.ignored == {"prompt", "max_tokens"}
+
+
+def test_settings_in_cells():
+    text = "prompt,Max New Tokens,do_sample,stop_strings,seed\n"
+    text += 'a,16.0,TRUE,END,\nb,1.6E+01,no,"[""x"",""y""]",3\n'
+    assert [row.settings for row in read(text, "a.csv")] == [
+        {"max_new_tokens": 16, "do_sample": True, "stop_strings": ["END"]},
+        {"max_new_tokens": 16, "do_sample": False, "stop_strings": ["x", "y"], "seed": 3},
+    ]
+
+
+def test_another_encoding_is_asked_for_and_not_guessed():
+    data = "ok\ncafé\n".encode("cp1252")
+    good, bad = read(data, "a.txt")
+    assert good.error is None and "--encoding" in bad.error and bad.line == 2
+    assert read(data, "a.txt", encoding="cp1252")[1].turns == ["café"]
+    with pytest.raises(JobError, match="not a known text encoding"):
+        read(data, "a.txt", encoding="hex")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "a" "b"}', "invalid JSON"),
+        ('{"prompt": "  "}', "empty"),
+        ('{"prompt": null}', "empty"),
+        ('{"turns": ["a", ""]}', "a turn is empty"),
+        ('{"prompt": 5}', "must be a string"),
+        ('{"prompt": ["a", "b"]}', "must be a string"),
+        ('{"question": "a"}', "--prompt-field"),
+        ('{"prompt": "a", "turns": ["b"]}', "both prompt and turns"),
+        ('{"prompt": "a", "prompt": "b"}', "twice"),
+        ('{"prompt": "a", "Prompt": "b"}', "twice"),
+        ('{"messages": [{"from": "human"}]}', "role and content"),
+        ('{"messages": [{"role": "user.", "content": "a"}]}', "not a role"),
+        ('{"prompt": "\\ud800"}', "invalid text"),
+        ('{"prompt": "a", "id": [1]}', "id must be"),
+        ('{"prompt": "a", "id": "1"}', "duplicate id"),
+        ('{"prompt": "a", "temperature": NaN}', "finite"),
+        ('{"prompt": "a", "max_new_tokens": "1.200"}', "without separators"),
+        ('{"prompt": "a", "max_new_tokens": true}', "whole number"),
+        ("17", "an object or a string"),
+        pytest.param("[" * 50_000 + "]" * 50_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_json_row_spoils_no_other(line, cause):
+    lines = ['{"prompt": "first"}', line, '{"prompt": "last"}']
+    for text in ("\n".join(lines), "[" + ",\n".join(lines) + "]"):
+        first, bad, last = read(text, "a.json")
+        assert (first.error, last.error, last.id, last.turns) == (None, None, 3, ["last"])
+        assert cause in bad.error and bad.line == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("b,Hello, world", "more cells"), ('b,"Hi" there', "quote"), ("b,", "empty"), ("b", "empty")],
+)
+def test_a_bad_table_row_spoils_no_other(line, cause):
+    _, bad, last = read(f'id,prompt\na,"x\ny"\n{line}\nc,z\n', "a.csv")
+    assert cause in bad.error and bad.line == 4
+    assert (last.id, last.turns, last.error) == ("c", ["z"], None)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", "id,question\n1,a\n", "line 1 is 'id,question'.*--prompt-field"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 1: .*two columns"),
+        ("a.csv", "Prompt\nid,prompt\n1,a\n", "lines 1 and 2 both look like the header"),
+        ("a.csv", 'id,prompt\n1,"open\n2,b\n3,"c"\n', "line 2: a quote is not closed"),
+        ("a.txt", "prompt\nhello\n", "line 1 could be a header or a prompt"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"', "line 2: .*cut short"),
+        ("a.json", '["a",\n"b"', "line 2: .*cut short"),
+        ("a.json", '["a",\n"b,\n"c"]', "line 2: a quote is not closed"),
+        ("a.json", '["a"]\n["b"]', "line 2: text follows"),
+        ("a.jsonl", gzip.compress(b"{}", mtime=0), "gzip"),
+        ("a.csv", b"PK\x03\x04....", "workbook"),
+        ("a.txt", "a\nb".encode("utf-16")[:-1], "not valid utf-16"),
+    ],
+)
+def test_what_cannot_be_told_apart_stops_with_the_line_and_cause(name, data, message):
+    with pytest.raises(JobError, match=f"^{name}: .*{message}"):
+        read(data, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "filler"),
+    [
+        ("a.txt", "a\n%s\nz\n", "x"),
+        ("a.jsonl", '"a"\n{"prompt": "%s"}\n"z"\n', "x"),
+        ("a.json", '["a", {"prompt": "%s"}, "z"]', "x"),
+        ("a.csv", "prompt\na\n%s\nz\n", "x"),
+        ("a.csv", 'prompt\na\n"%s"\nz\n', "x" * 999 + "\n"),
+    ],
+    ids=["text", "jsonl", "json", "csv", "csv-lines"],
+)
+def test_size_limit(name, layout, filler):
+    _, bad, last = read(layout % (filler * (3 * MAX_ROW_CHARACTERS // len(filler))), name)
+    assert "over the limit of 2,000,000 characters" in bad.error
+    assert last.turns == ["z"]
+    large = filler * (MAX_ROW_CHARACTERS // len(filler) - 20)
+    assert read(layout % large, name)[1].turns == [large]
+
+
+def test_a_long_json_line_may_be_cut_anywhere(monkeypatch):
+    monkeypatch.setattr("batchspec.jobs.lines.MAX_ROW_CHARACTERS", 11)
+    rng = random.Random(0)
+    prompts = ["x" + "".join(rng.choices('\\"[]{}, \n`', k=rng.randrange(30))) for _ in range(300)]
+    rows = read(json.dumps([{"prompt": prompt} for prompt in prompts]), "a.json")
+    assert [row.turns for row in rows] == [[prompt] for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row"),
+    [
+        ("a.txt", "", "hi\n"),
+        ("a.csv", "prompt\n", "hi\n"),
+        ("a.jsonl", "", '"hi"\n'),
+        ("a.json", "[", '"hi",'),
+    ],
+)
+def test_input_is_streamed(name, head, row):
+    stream = io.BytesIO((head + row * 2 * MAX_ROW_CHARACTERS).encode())
+    assert next(Reader().read(stream, name)).turns == ["hi"]
+    assert stream.tell() < 1.1 * MAX_ROW_CHARACTERS
+
+
+@pytest.mark.parametrize(
+    ("common", "own", "expected"),
+    [
+        ({}, {}, {}),
+        ({"temperature": 0.7}, {}, {"temperature": 0.7, "do_sample": True}),
+        ({"top_p": 0.9}, {}, {"top_p": 0.9, "do_sample": True}),
+        ({"temperature": 0.7, "top_k": 5}, {"temperature": 0}, {"do_sample": False}),
+        ({"temperature": 0.7}, {"do_sample": False}, {"do_sample": False}),
+        ({"temperature": 0}, {"temperature": 1}, {"temperature": 1, "do_sample": True}),
+    ],
+)
+def test_sampling_settings_mean_what_users_mean(common, own, expected):
+    assert combine(common, own) == {"max_new_tokens": 256, **expected}
+
+
+def test_seeds_never_change():
+    # The first 63 bits of `printf '0\0007' | sha256sum`.
+    assert derive_seed(0, 7) == derive_seed(0, "7") == 0xB87BB619CD9AE78D >> 1

@@ -1,0 +1,197 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from batchspec.jobs.output import Output
+from tests.jobs.conftest import COMMAND, read, write_rows
+from tests.jobs.test_generate import feed
+from tests.jobs.tiny import save_model
+
+ROWS = [{"id": f"r{i}", "prompt": f"question {i}" * (1 + i % 3)} for i in range(8)]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def job(generate, tmp_path, out):
+    path = write_rows(tmp_path / "in.jsonl", ROWS)
+    return lambda *flags: generate("--input", path, "--output", out, "--temperature", 1, *flags)
+
+
+def keep_lines(path, count, tail=b""):
+    kept = b"".join(path.read_bytes().splitlines(keepends=True)[:count])
+    path.write_bytes(kept + tail)
+    return kept
+
+
+def test_an_existing_file_needs_overwrite(job, out):
+    out.write_text("precious\n" * 1000)
+    for flags, message in [
+        ((), "exists"),
+        (("--resume",), "cannot resume"),
+        (("--overwrite", "--top-p", 7), "top_p"),
+    ]:
+        run = job(*flags)
+        assert run.status == 2 and message in run.err
+        assert out.read_text() == "precious\n" * 1000
+    assert job("--overwrite").status == 0
+    assert [record["id"] for record in read(out)] == [row["id"] for row in ROWS]
+    assert json.loads(out.with_name("out.jsonl.job").read_text())["format_version"] == 1
+
+
+def test_the_input_is_never_the_output(job, tmp_path, out):
+    out.symlink_to(tmp_path / "in.jsonl")
+    assert "same file" in job("--overwrite").err
+    assert len(out.read_text().splitlines()) == len(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("count", "tail"),
+    [
+        (0, b""),
+        (0, b'{"id'),
+        (3, b""),
+        (3, b'{"id": "\xc3'),
+        (3, b"\0" * 99),
+        (7, b"\0\0\n"),
+        (8, b""),
+        (8, b"{"),
+    ],
+)
+def test_resume_finishes_exactly_the_missing_rows(job, out, count, tail):
+    assert job("--resume").status == 0
+    whole = read(out)
+    kept = keep_lines(out, count, tail)
+    run = job("--resume", "--batch-size", 3, "--draft", "ngram")
+    assert run.status == 0 and read(out) == whole and out.read_bytes().startswith(kept)
+    assert ("already written" if count == 8 else f"\n{8 - count} rows") in run.err
+
+
+def test_a_record_without_its_newline_is_torn(job, out):
+    job()
+    whole = read(out)
+    out.write_bytes(keep_lines(out, 4)[:-1])
+    job("--resume")
+    assert read(out) == whole
+
+
+def test_errors_and_duplicates_survive_a_resume(job, tmp_path, out):
+    write_rows(tmp_path / "in.jsonl", [ROWS[0], ROWS[0], {"prompt": ""}, ROWS[1]])
+    job()
+    whole = read(out)
+    # The duplicate's record is written before that of the row whose id it has.
+    assert json.loads(keep_lines(out, 1))["row"] == 2
+    run = job("--resume")
+    assert read(out) == whole and run.status == 1 and "2 of 4 rows failed" in run.err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--seed 1",
+        "--temperature 0.5",
+        "--max-new-tokens 7",
+        "--stop x",
+        "--raw",
+        "--exact",
+        "--dtype bfloat16",
+    ],
+)
+def test_resume_refuses_changed_settings(job, out, flags):
+    job()
+    keep_lines(out, 3, b"{")
+    before = out.read_bytes()
+    run = job("--resume", *flags.split())
+    assert run.status == 2 and flags.split()[0][2:].replace("-", "_") in run.err.partition("has changed")[2]
+    assert out.read_bytes() == before
+
+
+def test_resume_goes_by_the_content_of_input_and_model(job, target, tmp_path, out):
+    job()
+    keep_lines(out, 3)
+    moved = shutil.copytree(target, tmp_path / "moved")
+    assert job("--resume", "--target", moved).status == 0
+    save_model(moved, seed=9, layers=2)
+    assert "has changed: target was" in job("--resume", "--target", moved).err
+    write_rows(tmp_path / "in.jsonl", [*ROWS[:-1], {**ROWS[-1], "id": "r9"}])
+    assert "has changed: input was" in job("--resume").err
+
+
+def test_resume_from_standard_input(job, tmp_path, out, monkeypatch):
+    data = (tmp_path / "in.jsonl").read_bytes()
+    feed(monkeypatch, data)
+    job("--input", "-")
+    whole = read(out)
+    keep_lines(out, 3)
+    feed(monkeypatch, data.upper())
+    assert "has changed: input was" in job("--input", "-", "--resume").err
+    feed(monkeypatch, data)
+    assert job("--input", "-", "--resume").status == 0 and read(out) == whole
+
+
+def test_damage_in_the_middle_is_reported(job, out):
+    job()
+    whole, lines = read(out), out.read_text().splitlines(keepends=True)
+    out.write_text("".join([lines[0], "junk\n", *lines[2:]]))
+    assert "line 2 of" in job("--resume").err
+    out.write_text("".join([lines[0], *lines[2:]]))
+    assert job("--resume").status == 0 and read(out) == whole
+
+
+def test_an_input_that_changes_during_the_job_stops_it(job, tmp_path, monkeypatch):
+    write = Output.write
+    monkeypatch.setattr(Output, "write", lambda *a: write_rows(tmp_path / "in.jsonl", ROWS[1:]) and write(*a))
+    run = job("--batch-size", 1, "--window", 1)
+    assert run.status == 2 and "changed while" in run.err
+
+
+def test_a_job_survives_a_full_disk_ctrl_c_and_kill(generate, target, tmp_path, out):
+    path = write_rows(tmp_path / "in.jsonl", [{"prompt": f"question {i}"} for i in range(150)])
+    flags = ["--input", path, "--temperature", "1", "--max-new-tokens", "12", "--device", "cpu", "--exact"]
+    expected = generate(*flags, "--batch-size", 32).records
+    flags += ["--output", out, "--resume"]
+    arguments = ["generate", "--target", target, *flags, "--batch-size", "1"]
+
+    # A limit on file size fails a write part-way, as a full disk does.
+    limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    full = subprocess.run(
+        [sys.executable, "-Bc", f"{limit}; runpy.run_module('batchspec')", *arguments],
+        capture_output=True,
+        text=True,
+    )
+    assert full.returncode == 2 and "--resume" in full.stderr and "Traceback" not in full.stderr
+    assert out.stat().st_size == 1000
+
+    for how, status in [(signal.SIGINT, 130), (signal.SIGKILL, -9)]:
+        size = out.stat().st_size
+        with subprocess.Popen(
+            [*COMMAND, *arguments],
+            stderr=subprocess.PIPE,
+            text=True,
+            # A shell starts background commands with SIGINT ignored, and children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as process:
+            try:
+                while out.stat().st_size < size + 300 and process.poll() is None:
+                    time.sleep(0.005)
+                process.send_signal(signal.SIGSTOP)
+                rival = generate(*flags[:-1], "--overwrite")
+                process.send_signal(how)
+                process.send_signal(signal.SIGCONT)
+                stderr = process.communicate(timeout=120)[1]
+            finally:
+                process.kill()
+        assert process.returncode == status and "Traceback" not in stderr
+        assert rival.status == 2 and "another job is writing" in rival.err
+
+    assert out.read_text().count("\n") < len(expected)
+    assert generate(*flags).status == 0
+    assert read(out) == expected
