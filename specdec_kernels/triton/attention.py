@@ -148,6 +148,8 @@ def _attention_kernel(
             cleared += spare * PAIRS
         return
 
+    # The interpreter ignores annotations.
+    key_token_stride, value_token_stride = key_token_stride.to(tl.int64), value_token_stride.to(tl.int64)
     entry = table + row.to(tl.int64) * width
     first, new, cached = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
     low = (

@@ -54,9 +54,12 @@ steps = _count if _INTERPRETED else tl.range
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # it would multiply the bits of bf16 values as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+    # The interpreter's own multiplies the bits of bf16 values, in an order that changes from row to row.
+    if _INTERPRETED:
+        total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
