@@ -1,6 +1,7 @@
-"""Ragged attention against the reference: a prefill, an idle row, a row that crosses a page, spare tokens."""
+"""Ragged attention against the reference, and a token alone against the same token in a prefill."""
 
 import torch
+from torch import Tensor
 
 from specdec_kernels.backends import load
 from specdec_kernels.ops.attention import RaggedBatch
@@ -13,14 +14,17 @@ def check(backend: str, device: torch.device) -> None:
     shapes = [(tokens, 4, 32), *[(tokens, 2, 32)] * 2, *[(4, 2, page, 32)] * 2]
     inputs = [torch.randn(shape, generator=generator, dtype=torch.float16, device="cpu") for shape in shapes]
 
-    def run(name: str, where: torch.device) -> list[torch.Tensor]:
-        tensors = [tensor.to(where, copy=True) for tensor in (*inputs, batch.table)]
-        out = load(name, "attention").attend(*tensors, batch.most_new_tokens, 0.2, 50, 0.0, None)
-        return [tensor.cpu() for tensor in (out, *tensors[3:5])]
+    def run(name: str, tensors: list[Tensor], batch: RaggedBatch) -> Tensor:
+        table, attend = batch.table.to(tensors[0].device), load(name, "attention").attend
+        out: Tensor = attend(*tensors, table, batch.most_new_tokens, 0.2, 50, 0.0, None)
+        return out.cpu()
 
-    out, *pages = run(backend, device)
-    expected, *expected_pages = run("reference", torch.device("cpu"))
-    if not all(map(torch.equal, pages, expected_pages)):
+    ours = [tensor.to(device, copy=True) for tensor in inputs]
+    out, expected = run(backend, ours, batch), run("reference", inputs, batch)
+    if not all(torch.equal(a.cpu(), b) for a, b in zip(ours[3:], inputs[3:], strict=True)):
         raise RuntimeError("its pages differ from the reference's")
     if not torch.allclose(out, expected, rtol=4e-3, atol=4e-3):
         raise RuntimeError("its output differs from the reference's")
+    alone = [tensor[21:22] for tensor in ours[:3]] + ours[3:]
+    if not torch.equal(run(backend, alone, RaggedBatch.plan([21], [1], [[2]])), out[21:22]):
+        raise RuntimeError("a token's output depends on the other tokens of the call")

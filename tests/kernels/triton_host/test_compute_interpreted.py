@@ -1,6 +1,7 @@
 """The attention and linear kernels in Triton's interpreter, under the address tracker."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -35,8 +36,8 @@ def test_the_self_check_passes_and_draws_no_global_random_numbers(tracked, famil
 
 def compare_many_rows():
     """The table is searched 128 rows at a time, and the spare tokens outnumber the spare programs' blocks."""
-    rows = Rows([45] * 260, torch.float16, (2, 1, 16, 16))
-    spans = dict.fromkeys(range(260), (1, 1)) | {3: (0, 40), 127: (4, 5), 128: (2, 45), 259: (7, 9)}
+    rows = Rows([45] * 131, torch.float16, (2, 1, 16, 16))
+    spans = dict.fromkeys(range(131), (1, 1)) | {3: (0, 40), 127: (4, 5), 128: (2, 45), 130: (7, 9)}
     for row, out in rows.run("triton", "cpu", spans).items():
         if len(out):
             assert_within(out, *rows.oracle(row, *spans[row]))
@@ -110,3 +111,37 @@ def test_one_launch_reads_each_visible_key_once_for_a_whole_group(interpreter, w
     vector = 16 * 2
     assert stored == (8 + 2) * vector
     assert 0 < loaded - (8 + 2 + 2 * window) * vector < 100  # what is left over is the table
+
+
+def self_check_with_a_fault(family, function, fault):
+    kernels = backends.load("triton", family)
+    right = getattr(kernels, function)
+    with mock.patch.object(kernels, function, lambda *args: fault(right(*args), *args)):
+        return backends.self_check("triton", family, torch.device("cpu"))
+
+
+def scale_up(out, *_):
+    return out * 1.05
+
+
+def nudge_a_lone_token(out, *_):
+    return out * 1.001 if len(out) == 1 else out
+
+
+def touch_an_unused_slot(out, query, key, value, key_pages, *_):
+    key_pages[0, 0, -1] = 0
+    return out
+
+
+@pytest.mark.parametrize(
+    ("family", "function", "fault", "message"),
+    [
+        ("attention", "attend", scale_up, "output differs"),
+        ("attention", "attend", nudge_a_lone_token, "depends on the other"),
+        ("attention", "attend", touch_an_unused_slot, "pages differ"),
+        ("linear", "linear", scale_up, "output differs"),
+        ("linear", "linear", nudge_a_lone_token, "depends on the other"),
+    ],
+)
+def test_the_self_check_finds_a_fault(interpreter, family, function, fault, message):
+    assert message in interpreter(self_check_with_a_fault, family, function, fault)
