@@ -223,7 +223,8 @@ def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: to
     if dtype == torch.float32 or size > 256:
         return Tile(16, padded_value_dim, 16, warps=4 if size <= 128 else 8, stages=2 if size <= 256 else 1)
     if size > 128:
-        return Tile(32, padded_value_dim, 32, warps=8, stages=2)
+        warps = 4 if architecture(device).startswith("hip") else 8  # 256 threads on either
+        return Tile(32, padded_value_dim, 32, warps, stages=2)
     if architecture(device) == "cuda:90":
         return Tile(64, padded_value_dim, 64, warps=4, stages=3)
     return Tile(64, padded_value_dim, 32, warps=4, stages=3)
