@@ -70,7 +70,7 @@ class Decoder:
             *(schedule, layout, batch_size, window, num_draft_tokens),
             *(backend, exact, compile, sort_by_length, kv_budget),
         )
-        self._target = Runner(target, layout, backend, exact, compile)
+        self._target = Runner(target, "ragged" if compile else layout, backend, exact, compile)
         self._tokenizer = tokenizer
         self._intake = Intake(self._target.module, tokenizer)
         self._draft: Runner | Drafter | str | None = draft

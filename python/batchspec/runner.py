@@ -1,21 +1,23 @@
 """A model as a decoder holds it: checked once, then given a fresh cache for each call."""
 
 import functools
+import threading
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import KVCache
 from batchspec.cache.ragged import RaggedCache
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.attention import FOLDED, RAGGED
+from batchspec.model.attention import FOLDED
 from batchspec.model.clone import clone, replaced_forward
+from batchspec.model.compiled import CompiledModel, fingerprint
 from batchspec.model.facts import ModelFacts
 from batchspec.model.linears import use_linear_op
-from batchspec.model.packed import PackedModel
+from batchspec.model.packed import RAGGED, PackedModel
 from batchspec.model.survey import noise, survey, survey_attention, unwrap
 from batchspec.sequence import Sequence
 from batchspec.stats import Meter
@@ -35,6 +37,8 @@ class Runner:
         # The CUDA backend has only the realign kernels.
         self._compute = self.backend if "attention" in FAMILIES.get(self.backend, ()) else "auto"
         self._checked: tuple[object, ModelFacts | None] = (None, None)
+        self._spares: list[CompiledModel] = []
+        self._lock = threading.Lock()
         self.is_ragged(self.facts())
 
     def facts(self) -> ModelFacts:
@@ -63,11 +67,13 @@ class Runner:
     def new_cache(self, meter: Meter) -> KVCache:
         """The copy of the modules is made anew, so that it follows changes such as a switch of adapter."""
         facts = self.facts()
-        return self._ragged(facts, meter) if self.is_ragged(facts) else self._aligned(facts, meter)
+        if not self.is_ragged(facts):
+            return self._aligned(facts, meter)
+        return RaggedCache(self._compiled(facts), meter) if self.compile else self._ragged(facts, meter)
 
     @property
     def _needs_ragged(self) -> bool:
-        return self.layout == "ragged" or self.exact or self.compile
+        return self.layout == "ragged" or self.exact
 
     def _aligned(self, facts: ModelFacts, meter: Meter) -> KVCache:
         folds = facts.drops_softcap and getattr(self.module, "_supports_attention_backend", False)
@@ -76,9 +82,26 @@ class Runner:
         return AlignedCache(facts, module, self.backend, meter)
 
     def _ragged(self, facts: ModelFacts, meter: Meter) -> KVCache:
+        return RaggedCache(PackedModel(facts, self._packed_copy(), self._compute), meter)
+
+    def _packed_copy(self, rows: int | None = None) -> nn.Module:
         module = clone(self.module, RAGGED)
-        use_linear_op(module, self._compute, always=self.exact)
-        return RaggedCache(PackedModel(facts, module, self._compute), meter)
+        use_linear_op(module, self._compute, self.exact, rows)
+        return module
+
+    def _compiled(self, facts: ModelFacts) -> CompiledModel:
+        """One that no other call is using. It outlives the call, unless the model has changed since."""
+        current = fingerprint(self.module)
+        with self._lock:
+            self._spares = [spare for spare in self._spares if spare.fingerprint == current]
+            if self._spares:
+                return self._spares.pop()
+        copies = self._packed_copy(), self._packed_copy(rows=8)
+        # Fusing would round differently from the eager forwards of prefill.
+        return CompiledModel(facts, *copies, self._compute, not self.exact, current, self._put_back)
+
+    def _put_back(self, compiled: CompiledModel) -> None:
+        self._spares.append(compiled)
 
     @torch.inference_mode()
     def _check(self) -> ModelFacts:
@@ -93,6 +116,8 @@ class Runner:
                 raise UnsupportedModelError("its own attention is faster than the PyTorch reference")
             ragged = survey_attention(facts, self.module)
             trial.run(self._ragged(ragged, Meter(facts.device)))
+            if self.compile:
+                trial.run(RaggedCache(self._compiled(ragged), Meter(facts.device)))
             return ragged
         except torch.OutOfMemoryError:
             raise

@@ -11,10 +11,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.facts import Attention, Heads, ModelFacts
-from specdec_kernels import RaggedBatch, ragged_attention
+from batchspec.model.facts import Attention, Heads
 
-FOLDED, RAGGED, SURVEY = "batchspec_folded", "batchspec_ragged", "batchspec_survey"
+FOLDED, SURVEY = "batchspec_folded", "batchspec_survey"
 
 # `sliding_window` is wrong in some families, so windows are read from the mask function instead.
 _KNOWN_KEYWORDS = {
@@ -40,47 +39,6 @@ def _folded(
 def _folded_mask(**kwargs: Any) -> Any:
     """Always a real mask: finding out whether it could be skipped would wait for the device."""
     return sdpa_mask(**kwargs | {"allow_is_causal_skip": False})
-
-
-@dataclass
-class Step:
-    """One packed forward. It reaches the attention function as the keyword `batchspec_step`."""
-
-    model: ModelFacts
-    pages: list[tuple[Tensor, Tensor]]
-    batches: dict[torch.device, RaggedBatch]
-    backend: str
-    calls: int = 0
-
-
-def _ragged(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    batchspec_step: Step,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    step, layer = batchspec_step, batchspec_step.calls
-    step.calls += 1
-    out = ragged_attention(
-        query[0].transpose(0, 1),
-        key[0].transpose(0, 1),
-        value[0].transpose(0, 1),
-        *step.pages[layer],
-        step.batches[query.device],
-        step.backend,
-        scale=scaling,
-        window=step.model.attention[layer].window,
-        softcap=None if step.model.drops_softcap else softcap,
-        sinks=s_aux,
-    )
-    return out[None], None
 
 
 @dataclass
@@ -125,6 +83,5 @@ def _survey(
 
 AttentionInterface.register(FOLDED, _folded)
 AttentionMaskInterface.register(FOLDED, _folded_mask)
-AttentionInterface.register(RAGGED, _ragged)  # with no mask function, so that no mask is built
 AttentionInterface.register(SURVEY, _survey)
 AttentionMaskInterface.register(SURVEY, lambda mask_function, **_: _Mask(mask_function))

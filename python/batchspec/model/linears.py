@@ -21,8 +21,11 @@ def weight_of(module: nn.Module) -> Tensor | None:
     return weight.t() if type(module) is Conv1D else weight
 
 
-def use_linear_op(copy: nn.Module, backend: str, always: bool) -> None:
-    """Unless `always`, a product goes to the op only at the sizes where that is the faster choice."""
+def use_linear_op(copy: nn.Module, backend: str, always: bool, rows: int | None = None) -> None:
+    """Unless `always`, a product goes to the op only at the sizes where that is the faster choice.
+
+    Compiled code cannot choose at each call, so with `rows` the choice is made once, for that many.
+    """
     for module in copy.modules():
         weight = weight_of(module)
         # Under accelerate's hooks the layer's own forward has moved to `_old_forward`.
@@ -30,6 +33,8 @@ def use_linear_op(copy: nn.Module, backend: str, always: bool) -> None:
         if weight is None or (name == "forward" and name in module.__dict__):
             continue
         is_faster = None if always else getattr(select(backend, "linear", weight.device), "is_faster", _never)
+        if is_faster is not None and rows is not None:
+            is_faster = None if is_faster(rows, weight) else _never
         if is_faster is not _never:
             module.__dict__[name] = _forward(weight, module._parameters["bias"], backend, is_faster)
 

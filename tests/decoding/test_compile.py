@@ -1,0 +1,77 @@
+import copy
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from batchspec import Decoder, UnsupportedModelError
+from tests.decoding.models import build, draft, oracle, prompts, target, tokens
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Tracing is the same under any backend, and Inductor takes most of the time."""
+    compile = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda *args, **kwargs: compile(*args, backend="aot_eager", **kwargs)
+    )
+
+
+def on(device, model):
+    return copy.deepcopy(model).to(device)
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tokens_are_unchanged_with_no_breaks_and_few_compilations(device):
+    model, helper = on(device, target()), on(device, draft())
+    counters.clear()
+    decoder = Decoder(model, helper, batch_size=5, num_draft_tokens=3, compile=True)
+    for lengths, new in (((1,), 5), ((3, 9, 1, 40, 6, 2, 17), 20), ((130, 70, 5), 70)):
+        batch = prompts(lengths)
+        assert tokens(decoder.generate(batch, max_new_tokens=new)) == oracle(model, batch, max_new_tokens=new)
+    assert 0 < decoder.stats.draft_acceptance_rate < 1
+    assert not counters["graph_break"]
+    assert 2 <= graphs() <= 4  # for two models, whatever the rows, tokens and pages
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2"])
+def test_families(family, device, without_inductor):
+    model, before = on(device, target(family)), graphs()
+    decoder = Decoder(model, "ngram", batch_size=3, num_draft_tokens=4, compile=True)
+    batch = prompts((3, 9, 1, 70, 6))
+    assert tokens(decoder.generate(batch, max_new_tokens=24)) == oracle(model, batch, max_new_tokens=24)
+    assert 1 <= graphs() - before <= 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_interleaved_calls_and_replaced_weights(device, without_inductor):
+    model = on(device, target())
+    decoder, batch = Decoder(model, None, compile=True), prompts()
+    expected = oracle(model, batch, max_new_tokens=8)
+    stream = decoder.stream(batch[:1], max_new_tokens=8)
+    first = next(stream).token_ids
+    assert tokens(decoder.generate(batch, max_new_tokens=8)) == expected
+    assert first + [token for update in stream for token in update.token_ids] == expected[0]
+
+    model.load_state_dict(on(device, build(seed=5)).state_dict(), assign=True)
+    assert (
+        tokens(decoder.generate(batch, max_new_tokens=8))
+        == oracle(model, batch, max_new_tokens=8)
+        != expected
+    )
+
+
+def test_a_model_that_cannot_be_compiled_is_refused(without_inductor):
+    model = build()
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    with pytest.raises(UnsupportedModelError, match="compile=True"):
+        Decoder(model, compile=True)
+    with pytest.raises(UnsupportedModelError, match="compile=True"):
+        Decoder(target("bloom"), compile=True)
