@@ -91,7 +91,7 @@ def _accept(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     part = tl.arange(0, MAX_PARTS)
-    position, token, agreed = tl.full([], -1, tl.int64), 0, row >= 0
+    position, token, agreed = tl.full([], -1, tl.int64), tl.full([], 0, tl.int32), row >= 0
     while agreed:
         position += 1
         tokens = tl.load(candidates + (row * positions + position) * parts + part, part < parts, _NO_TOKEN)

@@ -77,7 +77,11 @@ def test_rare_variants_compile_without_spills(compiled, target):
     assert [kernel.spills for kernel in compiled(target, launch_rare_variants)] == [False] * 5
 
 
+def launch_rounds():
+    for sizes in [(8, 40, 37, 2, 5), (1, 1, 1, 0, 0), (16, 32, 16, 16, 15), (3, 17, 16, 1, 1)]:
+        launch_round(*sizes)
+
+
 def test_later_rounds_compile_nothing(compiled):
-    rounds = [(8, 40, 37, 2, 5), (1, 1, 1, 0, 0), (16, 32, 16, 16, 15), (3, 17, 16, 1, 1)]
-    hashes = {tuple(kernel.hash for kernel in compiled("sm_90", launch_round, *sizes)) for sizes in rounds}
-    assert len(hashes) == 1
+    hashes = [kernel.hash for kernel in compiled("sm_90", launch_rounds)]
+    assert hashes == hashes[:5] * 4
