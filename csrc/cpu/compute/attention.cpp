@@ -11,7 +11,8 @@ namespace specdec::compute {
 namespace {
 
 constexpr Index kThreadedWrites = 256;  // slots of one head
-constexpr Index kThreadedTiles = 4;
+constexpr Index kThreadedCost = 4096;
+constexpr Index kTasksPerThread = 8;
 
 // Returns the number of new tokens.
 Index check_table(const Attention& op) {
@@ -45,6 +46,27 @@ void write_head(const Attention& op, Index row, Index head, const Packed& source
   }
 }
 
+std::vector<QueryBlock> cut_into_blocks(const Attention& op) {
+  std::vector<QueryBlock> blocks;
+  const Index group = op.query_heads / op.heads;
+  for (Index row = 0; row < op.rows; ++row) {
+    const Index fresh = op.table[row * op.table_width + 1], cached = op.table[row * op.table_width + 2];
+    for (Index head = 0; head < op.heads; ++head) {
+      for (Index end = fresh * group; end > 0; end -= kMostQueries) {
+        const Index begin = greater(0, end - kMostQueries);
+        const Index first = op.window ? greater(0, cached + begin / group + 1 - op.window) : 0;
+        blocks.push_back({row, head, {begin, end}, {first, cached + ceil_div(end, group)}});
+      }
+    }
+  }
+  return blocks;
+}
+
+// In products of a query and a key. Fetching a key costs about as much as eight of them.
+Index cost(const QueryBlock& block) {
+  return (block.keys.end - block.keys.begin) * (block.queries.end - block.queries.begin + 8);
+}
+
 }  // namespace
 
 void attend(const Attention& op, Dtype dtype, Path path, int threads) {
@@ -57,24 +79,28 @@ void attend(const Attention& op, Dtype dtype, Path path, int threads) {
     write_head(op, task / op.heads, task % op.heads, op.value, op.value_pages, op.value_dim, size);
   });
 
-  std::vector<QueryBlock> blocks;
-  Index most = 0, tiles = 0;
-  for (Index row = 0; row < op.rows; ++row) {
-    const std::int32_t* entry = op.table + row * op.table_width;
-    const Index queries = entry[1] * (op.query_heads / op.heads);
-    for (Index head = 0; head < op.heads; ++head) {
-      // Late queries see the most keys, so starting with them leaves short tasks to even out the threads.
-      for (Index end = queries; end > 0; end -= kMostQueries) {
-        blocks.push_back({row, head, {greater(0, end - kMostQueries), end}});
-        tiles += ceil_div(Index{entry[1]} + entry[2], kPageSize);
-      }
-    }
-    most = greater(most, lesser(queries, kMostQueries));
+  const std::vector<QueryBlock> blocks = cut_into_blocks(op);
+  Index most = 0, total = 0;
+  for (const QueryBlock& block : blocks) {
+    most = greater(most, block.queries.end - block.queries.begin);
+    total += cost(block);
   }
-  if (tiles < kThreadedTiles) threads = 1;
+  if (total < kThreadedCost) threads = 1;
+
+  // A task is a run of blocks, so that each can prefetch the next one's first page.
+  std::vector<Index> cuts{0};
+  Index index = 0, pending = 0;
+  for (const QueryBlock& block : blocks) {
+    pending += cost(block);
+    if (++index == static_cast<Index>(blocks.size()) || pending * threads * kTasksPerThread >= total) {
+      cuts.push_back(index);
+      pending = 0;
+    }
+  }
   const Scratch scratch(all.attention.scratch_floats(op, most), threads);
-  for_each_task(static_cast<Index>(blocks.size()), threads,
-                [&](Index task, int thread) { all.attention.attend(op, blocks[task], scratch.part(thread)); });
+  for_each_task(static_cast<Index>(cuts.size()) - 1, threads, [&](Index task, int thread) {
+    all.attention.attend(op, &blocks[cuts[task]], cuts[task + 1] - cuts[task], scratch.part(thread));
+  });
 }
 
 }  // namespace specdec::compute

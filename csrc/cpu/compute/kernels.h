@@ -22,20 +22,22 @@ struct Range {
 struct LinearKernel {
   Index column_unit;
   Index (*packed_floats)(const Linear& op);
+  Index (*scratch_floats)(Index rows);
   void (*pack)(const Linear& op, Range rows, float* packed);
-  // `totals` has room for kMostRows x kMostColumns floats.
-  void (*multiply)(const Linear& op, const float* packed, Range rows, Range columns, float* totals);
+  // At most kMostRows by kMostColumns.
+  void (*multiply)(const Linear& op, const float* packed, Range rows, Range columns, float* scratch);
 };
 
 // The queries of one row that share a key head, numbered by new token and then by head within the group.
 struct QueryBlock {
   Index row, head;
   Range queries;
+  Range keys;  // the positions that any of them sees
 };
 
 struct AttentionKernel {
   Index (*scratch_floats)(const Attention& op, Index queries);
-  void (*attend)(const Attention& op, const QueryBlock& block, float* scratch);
+  void (*attend)(const Attention& op, const QueryBlock* blocks, Index count, float* scratch);
 };
 
 struct Kernels {

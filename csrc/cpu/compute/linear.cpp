@@ -23,10 +23,10 @@ void multiply_slab(const Linear& op, const LinearKernel& kernel, int threads) {
   const Index height = part_size(op.rows, kMostRows, kRowUnit, 1);
   const Index width = part_size(op.columns, kMostColumns, kernel.column_unit, threads);
   const Index across = ceil_div(op.columns, width);
-  const Scratch totals(lesser(height, op.rows) * kMostColumns, threads);
+  const Scratch scratch(kernel.scratch_floats(lesser(height, op.rows)), threads);
   for_each_task(ceil_div(op.rows, height) * across, threads, [&](Index task, int thread) {
     kernel.multiply(op, packed.part(), part(task / across, height, op.rows),
-                    part(task % across, width, op.columns), totals.part(thread));
+                    part(task % across, width, op.columns), scratch.part(thread));
   });
 }
 

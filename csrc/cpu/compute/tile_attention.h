@@ -39,6 +39,12 @@ class BlockAttention {
   Matrix masses_;   // [query, lane]: the sum of the weights so far, spread over the lanes
   Index positions_[kMostQueries];
 
+  // The page that comes next, of this block or the following one. It is prefetched a few slots at a time, at
+  // every stage of the work on the current page.
+  const T* next_keys_ = nullptr;
+  const T* next_values_ = nullptr;
+  Index next_slots_ = 0;
+
   BlockAttention(const Attention& op, const QueryBlock& block, float* scratch)
       : op_(op),
         block_(block),
@@ -69,8 +75,24 @@ class BlockAttention {
             lesser(kPageSize, positions_[last_query] + 1 - page * kPageSize)};
   }
 
-  const T* page_of(const void* pages, Index page, Index dim) const {
-    return static_cast<const T*>(pages) + (entry_[3 + page] * op_.heads + block_.head) * kPageSize * dim;
+  const T* page_of(const void* pages, const QueryBlock& block, Index page, Index dim) const {
+    const Index number = op_.table[block.row * op_.table_width + 3 + page];
+    return static_cast<const T*>(pages) + (number * op_.heads + block.head) * kPageSize * dim;
+  }
+
+  void expect(const QueryBlock& block, Index page) {
+    next_keys_ = page_of(op_.key_pages, block, page, op_.dim);
+    next_values_ = page_of(op_.value_pages, block, page, op_.value_dim);
+    next_slots_ = lesser(kPageSize, block.keys.end - page * kPageSize);
+  }
+
+  void prefetch_slots(Index count) {
+    count = lesser(count, next_slots_);
+    prefetch(next_keys_, count * op_.dim);
+    prefetch(next_values_, count * op_.value_dim);
+    next_keys_ += count * op_.dim;
+    next_values_ += count * op_.value_dim;
+    next_slots_ -= count;
   }
 
   void start() {
@@ -88,11 +110,12 @@ class BlockAttention {
   // Unseen slots get zeros or whatever the page holds: a key reaches only its own score, which is masked.
   void load_keys(Index page, Range slots) {
     const Index dim = op_.dim;
-    const T* keys = page_of(op_.key_pages, page, dim);
+    const T* keys = page_of(op_.key_pages, block_, page, dim);
     for (Index slot = 0; slot < kPageSize; slot += kLanes) {
       const bool used = slot < slots.end && slot + kLanes > slots.begin;
       for (Index word = 0, done = 0; done < dim; word += kLanes, done += Format::kStep) {
-        Vec square[kLanes] = {};
+        Vec square[kLanes];
+        prefetch_slots(3);
         if (used) {
           const T* from = keys + slot * dim + done;
           if (dim - done >= Format::kStep) {
@@ -101,6 +124,8 @@ class BlockAttention {
             SPECDEC_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_some<Format>(from + i * dim, dim - done);
           }
           transpose(square);
+        } else {
+          SPECDEC_UNROLL for (Vec& keys_of_word : square) keys_of_word = splat(0);
         }
         SPECDEC_UNROLL for (int i = 0; i < kLanes; ++i) store(keys_.row(word + i) + slot, square[i]);
       }
@@ -109,8 +134,9 @@ class BlockAttention {
 
   void load_values(Index page, Range slots) {
     const Index dim = op_.value_dim;
-    const T* values = page_of(op_.value_pages, page, dim);
+    const T* values = page_of(op_.value_pages, block_, page, dim);
     for (Index slot = slots.begin; slot < slots.end; ++slot) {
+      if (slot % 4 == 0) prefetch_slots(1);
       pack_row<Widened<T>>(values + slot * dim, dim, values_.row(slot), values_.stride);
     }
   }
@@ -155,6 +181,7 @@ class BlockAttention {
   void attend_page(Index page, Index first, Index count) {
     const Range any = seen(page, first, first + count - 1), all = seen(page, first + count - 1, first);
     if (any.begin >= any.end) return;
+    prefetch_slots(6);
     panel_product<Format, Result::Overwrite>(queries_.row(first), queries_.stride, keys_, scores_, count,
                                              queries_.stride, kPageSize);
     // A weight of zero would not hide an infinite value, so only queries that see the same slots go together.
@@ -162,9 +189,11 @@ class BlockAttention {
     for (Index i = 0; i < count; ++i) {
       const Range slots = seen(page, first + i, first + i);
       if (slots.begin >= slots.end) continue;
+      prefetch_slots(3);
       weigh(first + i, scores_.row(i), slots);
       if (!together) add_values(first + i, 1, scores_.row(i), slots);
     }
+    prefetch_slots(6);
     if (together) add_values(first, count, scores_.data, all);
   }
 
@@ -178,22 +207,29 @@ class BlockAttention {
     }
   }
 
-  void run() {
+  void run(const QueryBlock* following) {
     start();
-    const Index last_page = positions_[count_ - 1] / kPageSize;
-    for (Index page = first_seen(0) / kPageSize; page <= last_page; ++page) {
+    for (Index page = block_.keys.begin / kPageSize; page * kPageSize < block_.keys.end; ++page) {
+      if ((page + 1) * kPageSize < block_.keys.end) {
+        expect(block_, page + 1);
+      } else if (following) {
+        expect(*following, following->keys.begin / kPageSize);
+      }
       const Range slots = seen(page, 0, count_ - 1);
       load_keys(page, slots);
       load_values(page, slots);
       for (Index first = 0; first < count_; first += kPanelRows) {
         attend_page(page, first, lesser(kPanelRows, count_ - first));
       }
+      prefetch_slots(kPageSize);
     }
     finish();
   }
 
-  static void attend(const Attention& op, const QueryBlock& block, float* scratch) {
-    BlockAttention(op, block, scratch).run();
+  static void attend(const Attention& op, const QueryBlock* blocks, Index count, float* scratch) {
+    for (Index i = 0; i < count; ++i) {
+      BlockAttention(op, blocks[i], scratch).run(i + 1 < count ? blocks + i + 1 : nullptr);
+    }
   }
 
  public:

@@ -9,7 +9,7 @@
 #ifdef __GNUC__
 #define SPECDEC_UNROLL _Pragma("GCC unroll 16")
 #define SPECDEC_NOINLINE __attribute__((noinline))
-#define SPECDEC_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define SPECDEC_PREFETCH(address) __builtin_prefetch(address, 0, 3)
 #else
 #define SPECDEC_UNROLL
 #define SPECDEC_NOINLINE
@@ -51,9 +51,18 @@ inline void store_some(T* to, Vec v, Index count) {
 // Copies `count` elements as `words` words, a multiple of kLanes.
 template <class Format>
 inline void pack_row(const typename Format::Element* from, Index count, float* to, Index words) {
-  for (Index word = 0, done = 0; word < words; word += kLanes, done += Format::kStep) {
+  Index word = 0, done = 0;
+  for (; word < words && done + Format::kStep <= count; word += kLanes, done += Format::kStep) {
+    store(to + word, Format::read(from + done));
+  }
+  for (; word < words; word += kLanes, done += Format::kStep) {
     store(to + word, read_some<Format>(from + lesser(done, count), count - done));
   }
+}
+
+// The address may lie outside any object, so it is computed as an integer.
+inline void prefetch_line(const void* base, Index bytes) {
+  SPECDEC_PREFETCH(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
 }
 
 template <class T>
@@ -75,17 +84,11 @@ inline void with_constant(Index count, const Body& body) {
   body(Constant<Most>());
 }
 
-// Adds the bias to a block's totals, which are kMostColumns apart, and rounds them once.
+// Adds the bias to at most `count` totals, and rounds them once.
 template <class T>
-void write_totals(const Linear& op, Range rows, Range columns, const float* totals) {
-  const T* bias = static_cast<const T*>(op.bias);
-  for (Index row = rows.begin; row < rows.end; ++row, totals += kMostColumns) {
-    for (Index column = columns.begin; column < columns.end; column += kLanes) {
-      Vec total = load(totals + (column - columns.begin));
-      if (bias) total = total + read_some<Widened<T>>(bias + column, columns.end - column);
-      store_some(static_cast<T*>(op.out) + row * op.columns + column, total, columns.end - column);
-    }
-  }
+inline void write_outputs(const Linear& op, Index row, Index column, Vec totals, Index count) {
+  if (op.bias) totals = totals + read_some<Widened<T>>(static_cast<const T*>(op.bias) + column, count);
+  store_some(static_cast<T*>(op.out) + row * op.columns + column, totals, count);
 }
 
 }  // namespace

@@ -1,7 +1,12 @@
 // The linear op for weights whose rows are contiguous, read where they lie.
 //
 // An output's order of summation depends on the depth alone: within a chunk each lane sums its own elements in
-// order, the lanes are added by a fixed tree, and the chunks are added in order.
+// order, the lanes are added by a fixed tree, and the chunks are added in order. The rest is scheduling:
+// - A block's columns form kDotColumns streams, and a tile takes one column of each. Memory is thus read in a
+//   few long runs, which is what it is fastest at.
+// - A burst is a short stretch of a tile's weights that every row of x meets before the next one is touched.
+//   Its passes share the prefetching of a later burst, so that memory never waits for the arithmetic.
+// - A sweep is as much of the depth as keeps the block's x in the L2 cache.
 #pragma once
 
 #include "cpu/compute/tile_common.h"
@@ -12,67 +17,31 @@ namespace {
 template <class Format>
 class DotLinear {
   using T = typename Format::Element;
-  static constexpr Index kStep = Format::kStep;
+  static constexpr Index kStep = Format::kStep, kStepBytes = kStep * sizeof(T);
   // At most 4 KB a row, so that a tile's weights stay in L1. Short sums also keep the rounding error low.
-  static constexpr Index kChunkSteps = kLanes == 8 ? 128 : 64;
-  static constexpr Index kChunk = kChunkSteps * kStep;
+  static constexpr Index kChunkSteps = kLanes == 8 ? 128 : 64, kChunk = kChunkSteps * kStep;
+  static constexpr Index kSweepFloats = 128 << 10;
+  // With more rows than this, arithmetic takes longer than memory, and a burst is a whole chunk.
+  static constexpr Index kStreamingRows = 24;
+  static constexpr Index kBurstBytes = 1024, kLeadBytes = 2048;
+  static constexpr Index kMostTiles = round_up(kMostColumns / kDotColumns, kLanes);
   static_assert(kRowUnit % kDotRows == 0 && kMostColumns % kDotColumns == 0);
 
-  // One chunk of kDotColumns weight rows.
-  struct Weights {
-    const T* rows[kDotColumns];
+  struct Burst {
+    const T* weights[kDotColumns];
     Index steps;
-    bool has_tail;
-    float tail[kDotColumns][kLanes];
-  };
-
-  // What one pass over a tile prefetches: `count` rows, from `offset` on, `advance` bytes further each step.
-  struct Ahead {
-    const T* const* rows;
-    Index count, offset, advance;
+    Index advance;       // of the prefetches, in bytes per step of a pass with kDotRows rows
+    bool opens, closes;  // its chunk; between bursts the lanes' sums wait in memory
   };
 
   // Packed x is laid out as [chunk][tile of rows][step][row][lane], the order in which it is read.
-  static Index packed_offset(const Linear& op, Index row, Index start) {
-    return (start / kStep * op.rows + row * ceil_div(lesser(kChunk, op.depth - start), kStep)) * kLanes;
-  }
-
-  // Columns past the last repeat it, and their totals are never written out.
-  static void point_at(const Linear& op, Index column, Index start, const T* (&rows)[kDotColumns]) {
-    for (int j = 0; j < kDotColumns; ++j) {
-      rows[j] = static_cast<const T*>(op.weight) + lesser(column + j, op.columns - 1) * op.column_stride + start;
-    }
-  }
-
-  template <int Rows>
-  static inline void step(const float* x, const Vec (&w)[kDotColumns], Vec (&sums)[Rows][kDotColumns]) {
-    SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) {
-      const Vec row = load(x + i * kLanes);
-      SPECDEC_UNROLL for (int j = 0; j < kDotColumns; ++j) sums[i][j] = Format::accumulate(row, w[j], sums[i][j]);
-    }
-  }
-
-  template <int Rows>
-  SPECDEC_NOINLINE static void tile(const float* x, const Weights& weights, Ahead ahead, float* totals) {
-    Vec sums[Rows][kDotColumns], w[kDotColumns];
-    SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) {
-      SPECDEC_UNROLL for (int j = 0; j < kDotColumns; ++j) sums[i][j] = splat(0);
-    }
-    for (Index s = 0; s < weights.steps; ++s, x += Rows * kLanes, ahead.offset += ahead.advance) {
-      for (Index j = 0; j < ahead.count; ++j) {
-        SPECDEC_PREFETCH(reinterpret_cast<const char*>(ahead.rows[j]) + ahead.offset);
-      }
-      SPECDEC_UNROLL for (int j = 0; j < kDotColumns; ++j) w[j] = Format::read(weights.rows[j] + s * kStep);
-      step(x, w, sums);
-    }
-    if (weights.has_tail) {
-      SPECDEC_UNROLL for (int j = 0; j < kDotColumns; ++j) w[j] = load(weights.tail[j]);
-      step(x, w, sums);
-    }
-    SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) add_sums(totals + i * kMostColumns, sums[i]);
-  }
-
   static Index packed_floats(const Linear& op) { return op.rows * ceil_div(op.depth, kStep) * kLanes; }
+  static Index chunk_steps(const Linear& op, Index start) {
+    return ceil_div(lesser(kChunk, op.depth - start), kStep);
+  }
+  static Index packed_offset(const Linear& op, Index row, Index start) {
+    return (start / kStep * op.rows + row * chunk_steps(op, start)) * kLanes;
+  }
 
   static void pack(const Linear& op, Range rows, float* packed) {
     for (Index row = rows.begin; row < rows.end; row += kDotRows) {
@@ -89,44 +58,146 @@ class DotLinear {
     }
   }
 
-  static void multiply(const Linear& op, const float* packed, Range rows, Range columns, float* totals) {
-    std::memset(totals, 0, (rows.end - rows.begin) * kMostColumns * sizeof(float));
-    // Each tile of weights takes several passes, one per tile of rows. They share the prefetching of the next
-    // tile evenly, so that memory streams at a steady rate all through the arithmetic.
-    const Index passes = ceil_div(rows.end - rows.begin, kDotRows);
-    const Index count = ceil_div(kDotColumns, passes), groups = kDotColumns / count;
-    const Index advance = ceil_div(kStep * sizeof(T), passes / groups);
-
-    for (Index start = 0; start < op.depth; start += kChunk) {
-      const Index length = lesser(kChunk, op.depth - start), rest = length % kStep;
-      for (Index column = columns.begin; column < columns.end; column += kDotColumns) {
-        Weights weights;
-        point_at(op, column, start, weights.rows);
-        weights.steps = length / kStep;
-        weights.has_tail = rest != 0;
-        for (int j = 0; rest && j < kDotColumns; ++j) {
-          store(weights.tail[j], read_some<Format>(weights.rows[j] + length - rest, rest));
+  // One tile of rows meets one burst, prefetching from `ahead` bytes past its weights on.
+  template <int Rows>
+  SPECDEC_NOINLINE static void pass(const Burst& burst, const float* x, Index ahead, float* waiting,
+                                    float* totals) {
+    Vec sums[Rows][kDotColumns], w[kDotColumns];
+    const auto each_sum = [&](const auto& body) {
+      SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) {
+        SPECDEC_UNROLL for (int j = 0; j < kDotColumns; ++j) body(sums[i][j], (i * kDotColumns + j) * kLanes);
+      }
+    };
+    if (burst.opens) {
+      each_sum([](Vec& sum, int) { sum = splat(0); });
+    } else {
+      each_sum([&](Vec& sum, int place) { sum = load(waiting + place); });
+    }
+    const Index advance = burst.advance * Rows / kDotRows;
+    Index k = 0;
+    do {
+      SPECDEC_UNROLL for (int j = 0; j < kDotColumns; ++j) {
+        w[j] = Format::read(burst.weights[j] + k);
+        prefetch_line(burst.weights[j], ahead);
+      }
+      SPECDEC_UNROLL for (int i = 0; i < Rows; ++i, x += kLanes) {
+        const Vec row = load(x);
+        SPECDEC_UNROLL for (int j = 0; j < kDotColumns; ++j) {
+          sums[i][j] = Format::accumulate(row, w[j], sums[i][j]);
         }
-        const T* next[kDotColumns];
-        const bool wraps = column + kDotColumns >= columns.end && start + kChunk < op.depth;
-        point_at(op, wraps ? columns.begin : column + kDotColumns, wraps ? start + kChunk : start, next);
+      }
+      ahead += advance;
+    } while ((k += kStep) < burst.steps * kStep);
+    if (burst.closes) {
+      SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) add_sums(totals + i * kSumsPitch, sums[i]);
+    } else {
+      each_sum([&](Vec& sum, int place) { store(waiting + place, sum); });
+    }
+  }
 
-        Index group = 0, offset = 0;
-        for (Index row = rows.begin; row < rows.end; row += kDotRows) {
-          const Ahead ahead{next + group * count, count, offset, advance};
-          float* to = totals + (row - rows.begin) * kMostColumns + (column - columns.begin);
-          with_constant<kDotRows>(rows.end - row, [&](auto height) {
-            tile<height.value>(packed + packed_offset(op, row, start), weights, ahead, to);
-          });
-          if (++group == groups) group = 0, offset += advance * weights.steps;
+  const Linear& op_;
+  const float* packed_;
+  const Range rows_, columns_;
+  const Index height_, tiles_, pitch_;
+  float* totals_;   // [tile][pitch_], holding [row][kSumsPitch]
+  float* waiting_;  // [row][stream][lane]
+  const Index burst_steps_, advance_;
+
+  static Index scratch_floats(Index rows) {
+    return kMostTiles * round_up(rows * kSumsPitch, kLanes) + rows * kDotColumns * kLanes;
+  }
+
+  DotLinear(const Linear& op, const float* packed, Range rows, Range columns, float* scratch)
+      : op_(op),
+        packed_(packed),
+        rows_(rows),
+        columns_(columns),
+        height_(rows.end - rows.begin),
+        tiles_(ceil_div(columns.end - columns.begin, kDotColumns)),
+        pitch_(round_up(height_ * kSumsPitch, kLanes)),
+        totals_(scratch),
+        waiting_(scratch + kMostTiles * pitch_),
+        burst_steps_(height_ <= kStreamingRows ? kBurstBytes / kStepBytes : kChunkSteps),
+        advance_(ceil_div(kStepBytes * kDotRows, height_)) {}
+
+  void run_passes(const Burst& burst, Index start, Index step, Index ahead, float* totals) const {
+    const float* x = packed_ + packed_offset(op_, rows_.begin, start);
+    const Index row_floats = chunk_steps(op_, start) * kLanes;
+    for (Index row = 0; row < height_; row += kDotRows) {
+      with_constant<kDotRows>(height_ - row, [&](auto rows) {
+        pass<rows.value>(burst, x + row * row_floats + step * rows.value * kLanes, ahead,
+                         waiting_ + row * kDotColumns * kLanes, totals + row * kSumsPitch);
+      });
+      ahead += burst.steps * burst.advance;
+    }
+  }
+
+  void add_chunk(Index tile, Index start, Range sweep) const {
+    const Index length = lesser(kChunk, op_.depth - start), steps = length / kStep, rest = length % kStep;
+    Burst burst;
+    burst.advance = advance_;
+    for (int j = 0; j < kDotColumns; ++j) {
+      // Columns past the last repeat it, and their totals are never written out.
+      const Index column = lesser(columns_.begin + j * tiles_ + tile, columns_.end - 1);
+      burst.weights[j] = static_cast<const T*>(op_.weight) + column * op_.column_stride + start;
+    }
+    for (Index step = 0; step < steps; step += burst.steps) {
+      burst.steps = 2 * (steps - step) <= 3 * burst_steps_ ? steps - step : burst_steps_;
+      burst.opens = step == 0;
+      burst.closes = step + burst.steps == steps && rest == 0;
+      // Past the sweep's end, a stream goes on in its next column.
+      const bool wraps = start + step * kStep + kLeadBytes / Index{sizeof(T)} >= sweep.end;
+      const Index skipped = wraps ? op_.column_stride - (sweep.end - sweep.begin) : 0;
+      run_passes(burst, start, step, kLeadBytes + skipped * Index{sizeof(T)}, totals_ + tile * pitch_);
+      for (const T*& weights : burst.weights) weights += burst.steps * kStep;
+    }
+    if (rest) {
+      T padded[kDotColumns][kStep] = {};
+      Burst tail{{}, 1, 0, steps == 0, true};
+      for (int j = 0; j < kDotColumns; ++j) {
+        std::memcpy(padded[j], burst.weights[j], rest * sizeof(T));
+        tail.weights[j] = padded[j];
+      }
+      run_passes(tail, start, steps, 0, totals_ + tile * pitch_);
+    }
+  }
+
+  // Neighbouring tiles hold neighbouring columns, so a transpose turns totals into vectors of outputs.
+  void write() const {
+    for (Index tile = 0; tile < tiles_; tile += kLanes) {
+      for (Index place = 0; place < pitch_; place += kLanes) {
+        Vec square[kLanes];
+        SPECDEC_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(totals_ + (tile + i) * pitch_ + place);
+        transpose(square);
+        for (Index row = place / kSumsPitch, i = 0; row < height_ && i < kLanes; ++row, i += kSumsPitch) {
+          for (int j = 0; j < kDotColumns; ++j) {
+            const Index column = columns_.begin + j * tiles_ + tile;
+            const Index count = lesser(tiles_ - tile, columns_.end - column);
+            if (count > 0) write_outputs<T>(op_, rows_.begin + row, column, square[i + j], count);
+          }
         }
       }
     }
-    write_totals<T>(op, rows, columns, totals);
+  }
+
+  void run() const {
+    std::memset(totals_, 0, round_up(tiles_, kLanes) * pitch_ * sizeof(float));
+    const Index most = greater(1, kSweepFloats / (height_ * kChunkSteps * kLanes)) * kChunk;
+    for (Index begin = 0; begin < op_.depth; begin += most) {
+      const Range sweep{begin, lesser(begin + most, op_.depth)};
+      for (Index tile = 0; tile < tiles_; ++tile) {
+        for (Index start = sweep.begin; start < sweep.end; start += kChunk) add_chunk(tile, start, sweep);
+      }
+    }
+    write();
+  }
+
+  static void multiply(const Linear& op, const float* packed, Range rows, Range columns, float* scratch) {
+    DotLinear(op, packed, rows, columns, scratch).run();
   }
 
  public:
-  static constexpr LinearKernel kKernel{kDotColumns, packed_floats, pack, multiply};
+  static constexpr LinearKernel kKernel{kDotColumns, packed_floats, scratch_floats, pack, multiply};
 };
 
 }  // namespace

@@ -64,6 +64,7 @@ class PanelLinear {
 
   // Packed x is laid out as [chunk][row][kChunk].
   static Index packed_floats(const Linear& op) { return op.rows * round_up(op.depth, kChunk); }
+  static Index scratch_floats(Index rows) { return rows * kMostColumns; }
 
   static void pack(const Linear& op, Range rows, float* packed) {
     for (Index row = rows.begin; row < rows.end; ++row) {
@@ -91,11 +92,15 @@ class PanelLinear {
             {totals + (column - columns.begin), kMostColumns}, rows.end - rows.begin, depth, kWidth);
       }
     }
-    write_totals<T>(op, rows, columns, totals);
+    for (Index row = rows.begin; row < rows.end; ++row, totals += kMostColumns) {
+      for (Index column = columns.begin; column < columns.end; column += kLanes) {
+        write_outputs<T>(op, row, column, load(totals + (column - columns.begin)), columns.end - column);
+      }
+    }
   }
 
  public:
-  static constexpr LinearKernel kKernel{kWidth, packed_floats, pack, multiply};
+  static constexpr LinearKernel kKernel{kWidth, packed_floats, scratch_floats, pack, multiply};
 };
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace {
 
 using Vec = __m256;
 constexpr int kLanes = 8;
-constexpr int kDotRows = 4, kDotColumns = 3;
+constexpr int kDotRows = 4, kDotColumns = 3, kSumsPitch = 4;
 constexpr int kPanelRows = 6, kPanelVectors = 2;
 
 inline __m128 low_half(Vec v) { return _mm256_castps256_ps128(v); }
@@ -51,8 +51,7 @@ inline void store(BFloat16* to, Vec v) {
 
 inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
   const Vec halves = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[2]));
-  const __m128 sums = low_half(halves) + high_half(halves);
-  for (int i = 0; i < kDotColumns; ++i) to[i] += sums[i];
+  _mm_storeu_ps(to, _mm_loadu_ps(to) + (low_half(halves) + high_half(halves)));
 }
 
 inline void transpose(Vec (&v)[kLanes]) {

@@ -15,7 +15,7 @@ namespace {
 
 using Vec = __m512;
 constexpr int kLanes = 16;
-constexpr int kDotRows = 4, kDotColumns = 6;
+constexpr int kDotRows = 4, kDotColumns = 6, kSumsPitch = 8;
 constexpr int kPanelRows = 6, kPanelVectors = 4;
 
 inline Vec splat(float value) { return _mm512_set1_ps(value); }
@@ -51,7 +51,7 @@ inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
   const Vec halves = _mm512_shuffle_f32x4(low, high, 0x44) + _mm512_shuffle_f32x4(low, high, 0xee);
   const __m256 sums = _mm512_castps512_ps256(_mm512_shuffle_f32x4(halves, halves, 0x08)) +
                       _mm512_castps512_ps256(_mm512_shuffle_f32x4(halves, halves, 0x0d));
-  _mm256_mask_storeu_ps(to, 0x3f, _mm256_maskz_loadu_ps(0x3f, to) + sums);
+  _mm256_storeu_ps(to, _mm256_loadu_ps(to) + sums);
 }
 
 inline void transpose(Vec (&v)[kLanes]) {

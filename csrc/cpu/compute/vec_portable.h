@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kLanes = 4;
 // The shapes of the two register tiles: see tile_dot.h and tile_panel.h.
-constexpr int kDotRows = 4, kDotColumns = 2;
+constexpr int kDotRows = 4, kDotColumns = 2, kSumsPitch = 2;
 constexpr int kPanelRows = 4, kPanelVectors = 2;
 
 struct Vec {
@@ -94,7 +94,7 @@ inline void store(T* to, Vec v) {
   for (int i = 0; i < kLanes; ++i) narrow(v.lane[i], to[i]);
 }
 
-// Adds the sum of each vector's lanes to its own float.
+// Adds the sum of each vector's lanes to its own float. The floats from there to kSumsPitch get anything.
 inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
   for (int i = 0; i < kDotColumns; ++i) to[i] += sum_of(v[i]);
 }
