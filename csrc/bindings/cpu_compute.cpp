@@ -44,6 +44,7 @@ void call_attend(Address query, Strides query_strides, Address key, Strides key_
 void bind_compute(py::module_& module) {
   module.def("best_path", [] { return static_cast<int>(best_path()); });
   module.def("has_amx", [](int dtype) { return has_amx(Dtype{dtype}); });
+  module.def("is_amd", is_amd);
   module.def("linear", call_linear, py::call_guard<py::gil_scoped_release>());
   module.def("attend", call_attend, py::call_guard<py::gil_scoped_release>());
 }

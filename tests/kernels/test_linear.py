@@ -1,6 +1,7 @@
 """The linear suite on each backend and CPU path, and what only the C++ kernel promises."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,3 +79,27 @@ def test_fp32_error_is_no_larger_than_stock():
 def test_a_path_beyond_the_processors_is_refused():
     with pytest.raises(ValueError, match="lacks the instructions"):
         cpu_linear.linear(torch.ones(1, 1), torch.ones(1, 1), None, path=len(PATHS))
+
+
+@pytest.mark.parametrize(
+    ("best", "amx", "amd", "dtype", "transposed", "most"),
+    [
+        ("portable", False, False, torch.bfloat16, False, 0),
+        ("avx2", False, True, torch.float64, False, 0),
+        ("avx512_bf16", True, False, torch.bfloat16, False, 4),
+        ("avx512_bf16", False, True, torch.bfloat16, False, 512),
+        ("avx512_bf16", False, True, torch.bfloat16, True, 32),
+        ("avx2", False, False, torch.float16, True, 512),
+        ("avx512", False, False, torch.float32, False, 32),
+        ("avx512", False, True, torch.float32, False, 512),
+    ],
+)
+def test_is_faster_leaves_to_pytorch_what_it_does_better(
+    monkeypatch, best, amx, amd, dtype, transposed, most
+):
+    monkeypatch.setattr(cpu_linear, "BEST_PATH", PATHS.index(best))
+    monkeypatch.setattr(cpu_linear, "native", SimpleNamespace(has_amx=lambda _: amx, is_amd=lambda: amd))
+    monkeypatch.setattr(cpu_linear, "_most_rows", cpu_linear._most_rows.__wrapped__)
+    weight = lay_out(torch.ones(4, 4, dtype=dtype), "cpu", transposed)
+    assert sum(cpu_linear.is_faster(rows, weight) for rows in range(1, 513)) == most
+    assert not cpu_linear.is_faster(1, weight[::2, ::2])

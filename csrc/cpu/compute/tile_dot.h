@@ -101,7 +101,8 @@ class DotLinear {
   const Index height_, tiles_, pitch_;
   float* totals_;   // [tile][pitch_], holding [row][kSumsPitch]
   float* waiting_;  // [row][stream][lane]
-  const Index burst_steps_, advance_;
+  const Index burst_steps_;
+  const Index lead_, advance_;  // of the prefetches, in bytes
 
   static Index scratch_floats(Index rows) {
     return kMostTiles * round_up(rows * kSumsPitch, kLanes) + rows * kDotColumns * kLanes;
@@ -118,6 +119,7 @@ class DotLinear {
         totals_(scratch),
         waiting_(scratch + kMostTiles * pitch_),
         burst_steps_(height_ <= kStreamingRows ? kBurstBytes / kStepBytes : kChunkSteps),
+        lead_(greater(kLeadBytes, burst_steps_ * kStepBytes)),
         advance_(ceil_div(kStepBytes * kDotRows, height_)) {}
 
   void run_passes(const Burst& burst, Index start, Index step, Index ahead, float* totals) const {
@@ -146,9 +148,9 @@ class DotLinear {
       burst.opens = step == 0;
       burst.closes = step + burst.steps == steps && rest == 0;
       // Past the sweep's end, a stream goes on in its next column.
-      const bool wraps = start + step * kStep + kLeadBytes / Index{sizeof(T)} >= sweep.end;
+      const bool wraps = start + step * kStep + lead_ / Index{sizeof(T)} >= sweep.end;
       const Index skipped = wraps ? op_.column_stride - (sweep.end - sweep.begin) : 0;
-      run_passes(burst, start, step, kLeadBytes + skipped * Index{sizeof(T)}, totals_ + tile * pitch_);
+      run_passes(burst, start, step, lead_ + skipped * Index{sizeof(T)}, totals_ + tile * pitch_);
       for (const T*& weights : burst.weights) weights += burst.steps * kStep;
     }
     if (rest) {

@@ -1,4 +1,4 @@
-// The vector type of the portable path: plain C++, which compilers turn into SSE2 or NEON.
+// The vector type of the portable path: four floats, which GCC and Clang keep in an SSE2 or NEON register.
 #pragma once
 
 #include <cstring>
@@ -13,13 +13,22 @@ constexpr int kLanes = 4;
 constexpr int kDotRows = 4, kDotColumns = 2, kSumsPitch = 2;
 constexpr int kPanelRows = 4, kPanelVectors = 2;
 
+#ifdef __GNUC__
+using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
+#else
 struct Vec {
-  float lane[kLanes];
+  float values[kLanes];
+  float operator[](int i) const { return values[i]; }
 };
+inline Vec operator+(Vec a, Vec b) { return {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]}; }
+inline Vec operator-(Vec a, Vec b) { return {a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]}; }
+inline Vec operator*(Vec a, Vec b) { return {a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]}; }
+inline Vec operator/(Vec a, Vec b) { return {a[0] / b[0], a[1] / b[1], a[2] / b[2], a[3] / b[3]}; }
+#endif
 
 template <class Lane>
 inline Vec each(const Lane& lane) {
-  return {{lane(0), lane(1), lane(2), lane(3)}};
+  return Vec{lane(0), lane(1), lane(2), lane(3)};
 }
 
 inline std::uint32_t bits_of(float value) {
@@ -34,7 +43,6 @@ inline float from_bits(std::uint32_t bits) {
   return value;
 }
 
-inline float widen(float value) { return value; }
 inline float widen(BFloat16 value) { return from_bits(std::uint32_t{value.bits} << 16); }
 inline float widen(Float16 value) {
   const std::uint32_t sign = (value.bits & 0x8000u) << 16, rest = value.bits & 0x7fffu;
@@ -47,7 +55,6 @@ inline std::uint32_t round_off(std::uint32_t bits, int count) {
   return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
 }
 
-inline void narrow(float value, float& to) { to = value; }
 inline void narrow(float value, BFloat16& to) {
   to.bits = static_cast<std::uint16_t>(value == value ? round_off(bits_of(value), 16) : 0x7fc0);
 }
@@ -63,35 +70,39 @@ inline void narrow(float value, Float16& to) {
   to.bits = static_cast<std::uint16_t>(sign | bits);
 }
 
-inline Vec operator+(Vec a, Vec b) { return each([&](int i) { return a.lane[i] + b.lane[i]; }); }
-inline Vec operator-(Vec a, Vec b) { return each([&](int i) { return a.lane[i] - b.lane[i]; }); }
-inline Vec operator*(Vec a, Vec b) { return each([&](int i) { return a.lane[i] * b.lane[i]; }); }
-inline Vec operator/(Vec a, Vec b) { return each([&](int i) { return a.lane[i] / b.lane[i]; }); }
 inline Vec splat(float value) { return each([&](int) { return value; }); }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
 // Both give b where either is NaN.
-inline Vec max(Vec a, Vec b) { return each([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; }); }
-inline Vec min(Vec a, Vec b) { return each([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; }); }
+inline Vec max(Vec a, Vec b) { return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; }); }
+inline Vec min(Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? a[i] : b[i]; }); }
 
-inline float sum_of(Vec v) { return (v.lane[0] + v.lane[2]) + (v.lane[1] + v.lane[3]); }
+inline float sum_of(Vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 inline float max_of(Vec v) {
-  float most = v.lane[0];
-  for (float value : v.lane) most = value > most ? value : most;
+  float most = v[0];
+  for (int i = 1; i < kLanes; ++i) most = v[i] > most ? v[i] : most;
   return most;
 }
 
 // Moves each lane's lowest bits into the exponent field.
-inline Vec to_exponent(Vec v) { return each([&](int i) { return from_bits(bits_of(v.lane[i]) << 23); }); }
+inline Vec to_exponent(Vec v) { return each([&](int i) { return from_bits(bits_of(v[i]) << 23); }); }
 
 template <class T>
 inline Vec load(const T* from) {
   return each([&](int i) { return widen(from[i]); });
 }
 
+inline Vec load(const float* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
 template <class T>
 inline void store(T* to, Vec v) {
-  for (int i = 0; i < kLanes; ++i) narrow(v.lane[i], to[i]);
+  for (int i = 0; i < kLanes; ++i) narrow(v[i], to[i]);
 }
 
 // Adds the sum of each vector's lanes to its own float. The floats from there to kSumsPitch get anything.
@@ -101,7 +112,7 @@ inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
 
 inline void transpose(Vec (&v)[kLanes]) {
   const Vec rows[kLanes] = {v[0], v[1], v[2], v[3]};
-  for (int j = 0; j < kLanes; ++j) v[j] = each([&](int i) { return rows[i].lane[j]; });
+  for (int j = 0; j < kLanes; ++j) v[j] = each([&](int i) { return rows[i][j]; });
 }
 
 }  // namespace
