@@ -15,6 +15,8 @@ from batchspec.errors import UnsupportedModelError
 from batchspec.model.attention import FOLDED
 from batchspec.model.clone import clone, replaced_forward
 from batchspec.model.compiled import CompiledModel, fingerprint
+from batchspec.model.exact import Invariant, run_under
+from batchspec.model.exact_audit import audit, structure
 from batchspec.model.facts import ModelFacts
 from batchspec.model.linears import use_linear_op
 from batchspec.model.packed import RAGGED, PackedModel
@@ -45,7 +47,8 @@ class Runner:
         """Checks the model again if its owner has since moved it, cast it or changed its attention."""
         module = self.module
         embeddings = module.get_input_embeddings().weight
-        state = (embeddings.device, embeddings.dtype, embeddings.shape, module.config._attn_implementation)
+        weights = (embeddings.device, embeddings.dtype, embeddings.shape)
+        state = (weights, module.config._attn_implementation, self.exact and structure(module))
         checked, facts = self._checked
         if facts is None or state != checked:
             try:
@@ -87,6 +90,8 @@ class Runner:
     def _packed_copy(self, rows: int | None = None) -> nn.Module:
         module = clone(self.module, RAGGED)
         use_linear_op(module, self._compute, self.exact, rows)
+        if self.exact:
+            run_under(Invariant(self._compute), module)
         return module
 
     def _compiled(self, facts: ModelFacts) -> CompiledModel:
@@ -115,6 +120,8 @@ class Runner:
             if slow and self.backend == "auto" and not self._needs_ragged:
                 raise UnsupportedModelError("its own attention is faster than the PyTorch reference")
             ragged = survey_attention(facts, self.module)
+            if self.exact:
+                audit(ragged, self.module, self._compute)
             trial.run(self._ragged(ragged, Meter(facts.device)))
             if self.compile:
                 trial.run(RaggedCache(self._compiled(ragged), Meter(facts.device)))

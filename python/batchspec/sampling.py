@@ -5,11 +5,13 @@ only if it equals that token, so no draft can change the output.
 """
 
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from batchspec.model.exact import Invariant
 from batchspec.noise import derive, gumbel
 from batchspec.sequence import Sequence, Warpers
 from specdec_kernels import accept
@@ -35,7 +37,7 @@ class Sampler:
         tokens = torch.cat([draft, last[:, None]], dim=1).scatter_(1, lengths[:, None], last[:, None])
         accepted = []
         for row, (length,), ids, logprobs in zip(
-            rows, *_download(rows, logits, tokens, lengths), strict=True
+            rows, *self._download(rows, logits, tokens, lengths), strict=True
         ):
             count = 0
             while row.commit(ids[count], logprobs[count]) and count < length:
@@ -50,7 +52,7 @@ class Sampler:
             batch, raw = [rows[i] for i in going], logits[going, position, None].float()
             scores = self._warp(batch, torch.stack(list(map(_process, batch, raw))))
             tokens = self._perturb(batch, scores, 0).argmax(-1)
-            _, ids, logprobs = _download(batch, raw, tokens, tokens[:, 0])
+            _, ids, logprobs = self._download(batch, raw, tokens, tokens[:, 0])
             matched = []
             for n, (i, row) in enumerate(zip(going, batch, strict=True)):
                 if row.trace is not None:
@@ -72,12 +74,8 @@ class Sampler:
         scores = logits.to(torch.float32, copy=True)
         for warpers, members in groups.items():
             index = upload(torch.tensor(members), scores.device)
-            flat = scores[index].flatten(0, 1)
-            if self.exact and flat.is_cuda:
-                # A GPU orders its sums by the shape, and its scan of a lone row is not even repeatable.
-                flat = torch.cat([_apply(warpers, one.repeat(2, 1))[:1] for one in flat])
-            else:
-                flat = _apply(warpers, flat)
+            with self._arithmetic():
+                flat = _apply(warpers, scores[index].flatten(0, 1))
             scores[index] = flat.view(len(members), *scores.shape[1:])
         return scores
 
@@ -92,8 +90,25 @@ class Sampler:
             if row.seed is not None
             for j in range(width)
         ]
-        noise = gumbel(keys, vocab_size, scores.device).view(len(members), width, vocab_size)
+        with self._arithmetic():
+            noise = gumbel(keys, vocab_size, scores.device).view(len(members), width, vocab_size)
         return scores.float().index_add(0, upload(torch.tensor(members), scores.device), noise)
+
+    def _download(
+        self, rows: list[Sequence], logits: Tensor, tokens: Tensor, lengths: Tensor
+    ) -> tuple[list[list[int]], list[list[int]], list[list[float]]]:
+        """Lengths, tokens and their log-probabilities (zeros if unwanted), in one copy to the host."""
+        parts = [lengths[:, None], tokens, torch.zeros_like(tokens)]
+        if any(row.logprobs is not None for row in rows):
+            index = tokens.clamp(0, logits.shape[2] - 1)[..., None]
+            with self._arithmetic():
+                logprobs = logits.float().log_softmax(-1)
+            parts[2] = logprobs.gather(2, index)[..., 0].view(torch.int32).long()
+        host = torch.cat(parts, dim=1).cpu().split([1, tokens.shape[1], tokens.shape[1]], dim=1)
+        return host[0].tolist(), host[1].tolist(), host[2].int().view(torch.float32).tolist()
+
+    def _arithmetic(self) -> AbstractContextManager[object]:
+        return Invariant() if self.exact else nullcontext()
 
 
 def _apply(warpers: Warpers, scores: Tensor) -> Tensor:
@@ -109,15 +124,3 @@ def _process(row: Sequence, scores: Tensor) -> Tensor:
         for processor in row.processors:
             scores = processor(history, scores)
     return scores
-
-
-def _download(
-    rows: list[Sequence], logits: Tensor, tokens: Tensor, lengths: Tensor
-) -> tuple[list[list[int]], list[list[int]], list[list[float]]]:
-    """Lengths, tokens and their log-probabilities (zeros if no row wants them), in one copy to the host."""
-    parts = [lengths[:, None], tokens, torch.zeros_like(tokens)]
-    if any(row.logprobs is not None for row in rows):
-        index = tokens.clamp(0, logits.shape[2] - 1)[..., None]
-        parts[2] = logits.float().log_softmax(-1).gather(2, index)[..., 0].view(torch.int32).long()
-    host = torch.cat(parts, dim=1).cpu().split([1, tokens.shape[1], tokens.shape[1]], dim=1)
-    return host[0].tolist(), host[1].tolist(), host[2].int().view(torch.float32).tolist()
