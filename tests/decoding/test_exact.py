@@ -128,6 +128,7 @@ def baseline(dtype, device, sampled):
         {"batch_size": 2, "window": 4, "sort_by_length": True},
         {"chunk": 1},
         {"threads": 2},
+        {"compile": True, "draft": "ngram", "num_draft_tokens": 2},
     ],
     ids=lambda change: "-".join(change),
 )

@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 _ELEMENTWISE = (
     *("silu", "gelu", "mish", "elu", "selu", "celu", "softplus", "logsigmoid", "hardswish", "hardsigmoid"),
     *("sigmoid", "tanh", "erf", "erfc", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos"),
-    *("sqrt", "rsqrt", "addcmul", "addcdiv", "lerp", "__rpow__"),
+    *("sqrt", "addcmul", "addcdiv", "lerp", "__rpow__"),
 )
 _ROWWISE: dict[str, Function] = {
     "sum": ops.total,
@@ -77,6 +77,7 @@ def _stand_ins(backend: str) -> dict[Function, Function]:
     for names, wrapper in (
         (_ELEMENTWISE, ops.elementwise),
         (("pow", "__pow__"), _power),
+        (("rsqrt",), _inverse_root),
         (("add", "sub"), _scaled_sum),
     ):
         for name in names:
@@ -95,6 +96,12 @@ def _spellings(name: str) -> list[Function]:
 def _power(function: Function, *args: Any, **kwargs: Any) -> Any:
     is_one_product = isinstance(args[-1], int | float) and args[-1] == 2
     return function(*args, **kwargs) if is_one_product else ops.elementwise(function, *args, **kwargs)
+
+
+def _inverse_root(function: Function, x: Tensor) -> Tensor:
+    """In fp32 both loops take a correctly rounded root and quotient. Every RMS norm comes this way."""
+    result: Tensor = function(x) if x.dtype == torch.float32 else ops.elementwise(function, x)
+    return result
 
 
 def _scaled_sum(function: Function, *args: Any, **kwargs: Any) -> Any:
