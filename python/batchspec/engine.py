@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import KVCache
-from batchspec.draft_length import Acceptance, DraftLength, Round, Row
+from batchspec.draft_length import DraftLength, Ratio, Round, Row
 from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.protocol import Drafter, checked_proposal
 from batchspec.sampling import Sampler
@@ -26,7 +26,7 @@ class Engine:
     draft_length: DraftLength | int
     sampler: Sampler
     meter: Meter
-    _acceptance: dict[Sequence, Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
+    _acceptance: dict[Sequence, Ratio] = field(default_factory=lambda: defaultdict(Ratio))
 
     @property
     def caches(self) -> list[KVCache]:
@@ -74,8 +74,8 @@ class Engine:
 
         seconds = self.meter.end_round()
         if not isinstance(self.draft_length, int):
-            done = Round(outlook, asked, proposed, accepted, seconds["draft"], seconds["verify"], fed)
-            self.draft_length.observe(done)
+            times = seconds["verify",], seconds["draft",], seconds["draft", "prefill"]
+            self.draft_length.observe(Round(outlook, asked, proposed, accepted, fed, *times))
         stats = self.meter.stats
         stats.rounds += 1
         stats.num_grouped_rounds += len(set(lengths)) == 1

@@ -61,16 +61,17 @@ class Meter:
         yield
         self._mark(outer)
 
-    def end_round(self) -> dict[str, float]:
-        """Credit each interval to its innermost stage, and return the round's seconds by outermost stage."""
+    def end_round(self) -> dict[tuple[str, ...], float]:
+        """Credit each interval to its innermost stage, and return the round's seconds by nested stage."""
         if self._gpu:
             self._marks[-1][1].synchronize()
-        totals: dict[str, float] = defaultdict(float)
+        totals: dict[tuple[str, ...], float] = defaultdict(float)
         for (stages, begin), (_, end) in pairwise(self._marks):
             if stages:
                 seconds = begin.elapsed_time(end) / 1000 if self._gpu else end - begin
                 self.stats.stage_seconds[stages[-1]] += seconds
-                totals[stages[0]] += seconds
+                for depth in range(len(stages)):
+                    totals[stages[: depth + 1]] += seconds
         self._marks.clear()
         return totals
 
