@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-oldest lint gpu-check
+
+demo: $(VENV)/.demo $(VENV)/.built
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev $(VENV)/.built
+	$(BIN)/python -m pytest -q $(ARGS)
+
+# What depends on transformers or Triton, again on their oldest supported releases. Those shadow the
+# environment's own, whose pytest plugins would then not load.
+test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
+	PYTHONPATH=$(abspath $(VENV))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest -q -m "not hub" tests/decoding tests/kernels/triton_host $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Installs nothing: it uses the packages of $(PYTHON), so that it runs on a machine with no network.
+gpu-check: PATH := $(subst $(BIN):,,$(PATH))
+gpu-check:
+	$(PYTHON) -m bench.gpu_check --output build/gpu_check.json $(ARGS)
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q "pip>=25.1"
+	touch $@
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+	$(BIN)/python -m pip install -q --group $*
+	touch $@
+
+$(VENV)/.oldest: pyproject.toml $(VENV)/.pip
+	rm -rf $(VENV)/oldest
+	$(BIN)/python -m pip install -q --no-warn-conflicts --group oldest --target $(VENV)/oldest
+	touch $@
+
+$(VENV)/.built: $(VENV)/.demo $(NATIVE)
+	$(BIN)/python -m pip install -q --editable .
+	touch $@
