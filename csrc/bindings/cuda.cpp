@@ -44,10 +44,11 @@ PYBIND11_MODULE(_cuda, module) {
   module.def(
       "accept",
       [](Stream stream, int64_t rows, MatrixTuple logits, int64_t token_stride, int logit_size, uint64_t infinity,
-         MatrixTuple draft, int64_t drafts, int vocabulary, Address lengths, Address next_tokens) {
+         MatrixTuple draft, int64_t drafts, int vocabulary, int parts, Address candidates, Address lengths,
+         Address next_tokens) {
         specdec::cuda::accept(stream, rows,
                               {as<Matrix>(logits), token_stride, logit_size, infinity, as<Matrix>(draft), drafts,
-                               vocabulary, lengths, next_tokens});
+                               vocabulary, parts, candidates, lengths, next_tokens});
       },
       unlocked);
 }

@@ -1,4 +1,5 @@
-// A block per row takes the argmax of one position after another, and stops at the first that rejects its draft.
+// Two launches: the best token of each part of each position's vocabulary, then each row's first rejection. A single
+// block per row could stop at that rejection, but would leave most of the device idle until then.
 #include <cstring>
 #include <type_traits>
 
@@ -8,8 +9,18 @@
 namespace specdec::cuda {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 constexpr int kLoads = 4;  // in flight per thread
+constexpr int kPositions = 32;
+
+struct alignas(16) Candidate {
+  int64_t key, token;
+};
+
+template <typename T>
+__device__ __forceinline__ T better(T x, T y) {
+  return y.key > x.key || (y.key == x.key && y.token < x.token) ? y : x;
+}
 
 // Floats are compared as integers, so one kernel serves every format of a size and no denormal is flushed.
 template <typename Bits>
@@ -31,7 +42,7 @@ struct Best {
 };
 
 template <typename Bits>
-__device__ __forceinline__ int argmax(const Bits* logits, const AcceptArguments& a) {
+__device__ __forceinline__ Best<Bits> argmax(const Bits* logits, int count, const AcceptArguments& a) {
   constexpr int kPack = sizeof(uint4) / sizeof(Bits);
   const auto infinity = static_cast<typename Best<Bits>::Key>(a.infinity);
   const int thread = threadIdx.x;
@@ -44,8 +55,8 @@ __device__ __forceinline__ int argmax(const Bits* logits, const AcceptArguments&
 
   // An odd vocabulary leaves most positions unaligned, so the packs begin at the first 16-byte boundary.
   int head = static_cast<int>((0 - reinterpret_cast<Address>(logits)) % sizeof(uint4) / sizeof(Bits));
-  if (a.token_stride != 1 || head > a.vocabulary) head = a.vocabulary;
-  const int packs = (a.vocabulary - head) / kPack;
+  if (a.token_stride != 1 || head > count) head = count;
+  const int packs = (count - head) / kPack;
   const uint4* body = reinterpret_cast<const uint4*>(logits + head);
 
   offer_singly(0, head);
@@ -64,27 +75,44 @@ __device__ __forceinline__ int argmax(const Bits* logits, const AcceptArguments&
       for (int j = 0; j < kPack; ++j) best.offer(pack[j], head + (first + i * kThreads) * kPack + j, infinity);
     }
   }
-  offer_singly(head + packs * kPack, a.vocabulary);
-
-  const auto better = [](Best<Bits> x, Best<Bits> y) {
-    return y.key > x.key || (y.key == x.key && y.token < x.token) ? y : x;
-  };
-  return block_scan<kThreads>(best, Best<Bits>::none(), better).total.token;
+  offer_singly(head + packs * kPack, count);
+  const auto combine = [](Best<Bits> x, Best<Bits> y) { return better(x, y); };
+  return block_scan<kThreads>(best, Best<Bits>::none(), combine).total;
 }
 
 template <typename Bits>
-__global__ void __launch_bounds__(kThreads) accept_kernel(const AcceptArguments a, const int64_t rows) {
+__global__ void __launch_bounds__(kThreads) candidates_kernel(const AcceptArguments a, const int64_t rows) {
+  constexpr int kPack = sizeof(uint4) / sizeof(Bits);
+  const int span = ceil_div(a.vocabulary, a.parts * kPack) * kPack, part = blockIdx.y;
+  const int begin = part * span < a.vocabulary ? part * span : a.vocabulary;
+  const int count = span < a.vocabulary - begin ? span : a.vocabulary - begin;
+  for (int64_t row = blockIdx.z; row < rows; row += gridDim.z) {
+    for (int64_t position = blockIdx.x; position <= a.drafts; position += gridDim.x) {
+      const int64_t first = row * a.logits.row_stride + position * a.logits.column_stride + begin * a.token_stride;
+      const Best<Bits> best = argmax(global<const Bits>(a.logits.address) + first, count, a);
+      Candidate* candidates = global<Candidate>(a.candidates) + (row * (a.drafts + 1) + position) * a.parts;
+      if (threadIdx.x == 0) candidates[part] = {best.key, begin + best.token};
+    }
+  }
+}
+
+// A block per row and a thread per position.
+__global__ void __launch_bounds__(kPositions) accept_kernel(const AcceptArguments a, const int64_t rows) {
   for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) {
-    const Bits* logits = global<const Bits>(a.logits.address) + row * a.logits.row_stride;
     const int64_t* draft = global<const int64_t>(a.draft.address) + row * a.draft.row_stride;
-    for (int64_t length = 0;; ++length) {
-      const int token = argmax(logits + length * a.logits.column_stride, a);  // the same in every thread
-      if (length < a.drafts && draft[length * a.draft.column_stride] == token) continue;
-      if (threadIdx.x == 0) {
-        global<int64_t>(a.lengths)[row] = length;
-        global<int64_t>(a.next_tokens)[row] = token;
-      }
-      break;
+    int64_t position = threadIdx.x, token = 0;
+    for (; position <= a.drafts; position += kPositions) {
+      const Candidate* candidates = global<Candidate>(a.candidates) + (row * (a.drafts + 1) + position) * a.parts;
+      Candidate best = candidates[0];
+#pragma unroll 8
+      for (int part = 1; part < a.parts; ++part) best = better(best, candidates[part]);
+      token = best.token;
+      if (position == a.drafts || draft[position * a.draft.column_stride] != token) break;
+    }
+    const auto earlier = [](int64_t x, int64_t y) { return x < y ? x : y; };
+    if (position == block_scan<kPositions>(position, a.drafts, earlier).total) {
+      global<int64_t>(a.lengths)[row] = position;
+      global<int64_t>(a.next_tokens)[row] = token;
     }
   }
 }
@@ -92,13 +120,16 @@ __global__ void __launch_bounds__(kThreads) accept_kernel(const AcceptArguments 
 }  // namespace
 
 void accept(Stream stream, int64_t rows, const AcceptArguments& arguments) {
-  const auto run = [&](auto kernel) { launch("accept", kernel, {rows, 1, kThreads}, stream, arguments, rows); };
+  const auto search = [&](auto kernel) {
+    launch("accept", kernel, {arguments.drafts + 1, arguments.parts, rows}, kThreads, stream, arguments, rows);
+  };
   switch (arguments.logit_size) {
-    case 2: return run(accept_kernel<uint16_t>);
-    case 4: return run(accept_kernel<uint32_t>);
-    case 8: return run(accept_kernel<uint64_t>);
+    case 2: search(candidates_kernel<uint16_t>); break;
+    case 4: search(candidates_kernel<uint32_t>); break;
+    case 8: search(candidates_kernel<uint64_t>); break;
     default: throw std::invalid_argument("logits must be 2, 4 or 8 bytes wide");
   }
+  launch("accept", accept_kernel, {rows}, kPositions, stream, arguments, rows);
 }
 
 }  // namespace specdec::cuda

@@ -12,7 +12,6 @@
 namespace specdec::cuda {
 
 constexpr size_t kParameterBytes = 4096;  // what every toolkit and driver can pass to a kernel
-constexpr int64_t kMostBlocks = 1 << 20;  // kernels stride over whatever work lies beyond their grid
 
 template <typename T>
 __host__ __device__ constexpr T ceil_div(T a, T b) {
@@ -32,20 +31,21 @@ inline int multiprocessors() {
   return count;
 }
 
+// Kernels stride over whatever work lies beyond the grid's limits in x and z.
 struct Grid {
-  int64_t blocks;
-  int layers;  // gridDim.y
-  int threads;
+  int64_t x;
+  int y = 1;
+  int64_t z = 1;
 };
 
 template <typename... Parameters>
-void launch(const char* name, void (*kernel)(Parameters...), Grid grid, Stream stream,
+void launch(const char* name, void (*kernel)(Parameters...), Grid grid, int threads, Stream stream,
             const Parameters&... arguments) {
   static_assert((sizeof(Parameters) + ...) + 8 * sizeof...(Parameters) <= kParameterBytes);
-  if (grid.blocks == 0) return;
+  if (grid.x == 0 || grid.z == 0) return;
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(std::min(grid.blocks, kMostBlocks)), grid.layers);
-  config.blockDim = dim3(grid.threads);
+  config.gridDim = dim3(std::min<int64_t>(grid.x, 1 << 20), grid.y, std::min<int64_t>(grid.z, 65535));
+  config.blockDim = dim3(threads);
   config.stream = reinterpret_cast<cudaStream_t>(stream);
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }

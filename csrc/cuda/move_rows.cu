@@ -61,7 +61,7 @@ void move_rows(Stream stream, const Tensors& tensors, int64_t slots, const Steps
     for (int i = 0; i < table.size; ++i) {
       elements = std::max(elements, table.geometry(i).heads * slots * table.geometry(i).columns);
     }
-    const Grid grid = {ceil_div(elements, kTile), table.size, kThreads};
+    const Grid grid = {ceil_div(elements, kTile), table.size};
     // Steps that overflow a program go in further launches, which the stream keeps in order.
     for (size_t next = 0; next < steps.size();) {
       Program program = {};
@@ -70,7 +70,7 @@ void move_rows(Stream stream, const Tensors& tensors, int64_t slots, const Steps
         program.steps[program.size++] = {static_cast<uint32_t>(destination), static_cast<uint32_t>(source), swap};
       }
       with_unit(tensors.unit, [&](auto unit) {
-        launch("move_rows", move_rows_kernel<decltype(unit)>, grid, stream, table, program, slots);
+        launch("move_rows", move_rows_kernel<decltype(unit)>, grid, kThreads, stream, table, program, slots);
       });
     }
   });

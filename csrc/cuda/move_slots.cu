@@ -5,10 +5,12 @@
 namespace specdec::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kLoads = 4;  // in flight per thread
-constexpr int kWidestStripe = 256;  // bytes; at most kThreads, as a unit may be one byte
-constexpr int kNarrowestStripe = 32;  // one memory sector
+constexpr int kThreads = 128;
+constexpr int kLoads = 8;             // in flight per thread
+constexpr int kWidestStripe = 256;    // bytes
+constexpr int kNarrowestStripe = 64;  // one DRAM access
+constexpr int kBusyBlocks = 4;        // per multiprocessor
+constexpr int kResidentBlocks = 7;    // per multiprocessor; nvcc would otherwise spend the registers on five
 
 struct Plan {
   Address address;
@@ -29,7 +31,6 @@ struct Lane {
 template <typename Unit, int kStep>
 __device__ __forceinline__ void walk(const Lane& lane, const int* sources, int start, int first, int count) {
   const int tile = kLoads * lane.pitch, mine = lane.active ? count : 0;
-  const auto slot = [&](int index) { return global<Unit>(lane.column + index * lane.slot_stride); };
   const auto source = [&](int n) { return n < mine ? sources[first + kStep * n] : -1; };
 
   int from[kLoads];
@@ -40,51 +41,54 @@ __device__ __forceinline__ void walk(const Lane& lane, const int* sources, int s
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       values[i] = Unit{};
-      if (from[i] >= 0) values[i] = *slot(from[i]);
+      if (from[i] >= 0) values[i] = *global<Unit>(lane.column + from[i] * lane.slot_stride);
     }
     // The next tile's sources are fetched now, so that its loads need not wait for them.
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) from[i] = source(done + tile + lane.offset + i * lane.pitch);
     __syncthreads();  // the tile is read
+    Address target = lane.column + (start + first + kStep * int64_t{done + lane.offset}) * lane.slot_stride;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int n = done + lane.offset + i * lane.pitch;
-      if (n < mine) *slot(start + first + kStep * n) = values[i];
+      if (done + lane.offset + i * lane.pitch < mine) *global<Unit>(target) = values[i];
+      target += kStep * lane.pitch * lane.slot_stride;
     }
   }
 }
 
 template <typename Unit>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     move_slots_kernel(const Table table, const Plan plan, const int stripe_columns) {
-  const Geometry g = table.geometry(blockIdx.y);
-  const int64_t stripes = ceil_div<int64_t>(g.columns, stripe_columns);
-  const int lanes = static_cast<int>(ceil_div(g.columns, stripes));
-  const int thread = threadIdx.x, offset = thread / lanes, pitch = kThreads / lanes;
-
-  for (int64_t job = blockIdx.x; job < plan.rows * g.heads * stripes; job += gridDim.x) {
-    const int64_t sequence = job / stripes, row = sequence / g.heads, head = sequence % g.heads;
-    const int64_t column = job % stripes * lanes + thread % lanes;
-    const Address address =
-        table.addresses[blockIdx.y] + row * g.row_stride + head * g.head_stride + column * g.column_stride;
-    const Lane lane = {address, g.slot_stride, offset, pitch, offset < pitch && column < g.columns};
+  for (int64_t row = blockIdx.z; row < plan.rows; row += gridDim.z) {
     const int* bounds = global<const int>(plan.address) + row * (2 + int64_t{plan.width});
     const int right_end = bounds[0], left_begin = bounds[1];
-    // The two walks touch disjoint slots: those before right_end, and those from left_begin on.
-    walk<Unit, -1>(lane, bounds + 2, plan.start, right_end - 1, right_end);
-    walk<Unit, +1>(lane, bounds + 2, plan.start, left_begin, plan.width - left_begin);
+    if (right_end == 0 && left_begin == plan.width) continue;  // most rounds leave some rows in place
+
+    const Geometry g = table.geometry(blockIdx.y);
+    const int64_t stripes = ceil_div<int64_t>(g.columns, stripe_columns);
+    const int lanes = static_cast<int>(ceil_div(g.columns, stripes));
+    const int thread = threadIdx.x, offset = thread / lanes, pitch = kThreads / lanes;
+    for (int64_t job = blockIdx.x; job < g.heads * stripes; job += gridDim.x) {
+      const int64_t head = job / stripes, column = job % stripes * lanes + thread % lanes;
+      const Address address =
+          table.addresses[blockIdx.y] + row * g.row_stride + head * g.head_stride + column * g.column_stride;
+      const Lane lane = {address, g.slot_stride, offset, pitch, offset < pitch && column < g.columns};
+      // The two walks touch disjoint slots: those before right_end, and those from left_begin on.
+      walk<Unit, -1>(lane, bounds + 2, plan.start, right_end - 1, right_end);
+      walk<Unit, +1>(lane, bounds + 2, plan.start, left_begin, plan.width - left_begin);
+    }
   }
 }
 
 struct Jobs {
-  int64_t total, most;  // over the tensors
+  int64_t total, most;  // in a row, over the tensors
 };
 
-Jobs count_jobs(const Table& table, int64_t rows, int stripe_columns) {
+Jobs count_jobs(const Table& table, int stripe_columns) {
   Jobs jobs = {0, 0};
   for (int i = 0; i < table.size; ++i) {
     const Geometry& g = table.geometry(i);
-    const int64_t count = rows * g.heads * ceil_div<int64_t>(g.columns, stripe_columns);
+    const int64_t count = g.heads * ceil_div<int64_t>(g.columns, stripe_columns);
     jobs = {jobs.total + count, std::max(jobs.most, count)};
   }
   return jobs;
@@ -94,17 +98,17 @@ Jobs count_jobs(const Table& table, int64_t rows, int stripe_columns) {
 
 void move_slots(Stream stream, const Tensors& tensors, Address plan, int64_t rows, int width, int start) {
   if (width == 0) return;
-  const int enough = multiprocessors();
+  const int enough = kBusyBlocks * multiprocessors();
   for_each_table(tensors, [&](const Table& table) {
     with_unit(tensors.unit, [&](auto unit) {
       // A sequence cannot be split between blocks, so only narrower stripes can occupy an idle device.
-      int columns = kWidestStripe / tensors.unit;
-      while (columns * tensors.unit > kNarrowestStripe && count_jobs(table, rows, columns).total < enough) {
+      int columns = std::min(kWidestStripe / tensors.unit, kThreads);
+      while (columns * tensors.unit > kNarrowestStripe && rows * count_jobs(table, columns).total < enough) {
         columns /= 2;
       }
-      const Grid grid = {count_jobs(table, rows, columns).most, table.size, kThreads};
-      launch("move_slots", move_slots_kernel<decltype(unit)>, grid, stream, table, Plan{plan, rows, width, start},
-             columns);
+      const Grid grid = {count_jobs(table, columns).most, table.size, rows};
+      launch("move_slots", move_slots_kernel<decltype(unit)>, grid, kThreads, stream, table,
+             Plan{plan, rows, width, start}, columns);
     });
   });
 }

@@ -42,6 +42,8 @@ struct AcceptArguments {
   Matrix draft;
   int64_t drafts;
   int vocabulary;
+  int parts;           // of the vocabulary, each searched by a block
+  Address candidates;  // int64 [rows, drafts + 1, parts, 2] of scratch
   Address lengths, next_tokens;
 };
 

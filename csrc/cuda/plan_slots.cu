@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) plan_slots_kernel(const PlanArgument
 
 void plan_slots(Stream stream, int64_t rows, const PlanArguments& arguments) {
   with_integer(arguments.keep_size, [&](auto keep) {
-    launch("plan_slots", plan_slots_kernel<decltype(keep)>, {rows, 1, kThreads}, stream, arguments, rows);
+    launch("plan_slots", plan_slots_kernel<decltype(keep)>, {rows}, kThreads, stream, arguments, rows);
   });
 }
 

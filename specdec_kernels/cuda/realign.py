@@ -8,6 +8,8 @@ from torch import Tensor
 import specdec_kernels._cuda as _cuda
 from specdec_kernels.strided import describe
 
+_PART_BYTES = 16384  # of logits: what a block has in flight at once
+_MOST_PARTS = 32  # one thread compares them
 _INFINITY_BITS = {
     torch.float16: 0x7C00,
     torch.bfloat16: 0x7F80,
@@ -49,12 +51,14 @@ def move_rows(kv: list[Tensor], steps: list[tuple[int, int, bool]]) -> None:
 def accept(logits: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
     rows, drafts = draft.shape
     lengths, next_tokens = draft.new_empty(rows), draft.new_empty(rows)
+    parts = min(-(-logits.shape[2] * logits.element_size() // _PART_BYTES), _MOST_PARTS)
+    candidates = draft.new_empty((rows, drafts + 1, parts, 2))
     _launch(
         _cuda.accept,
         logits,
         *(rows, _matrix(logits), logits.stride(2)),
         *(logits.element_size(), _INFINITY_BITS[logits.dtype], _matrix(draft), drafts, logits.shape[2]),
-        *(lengths.data_ptr(), next_tokens.data_ptr()),
+        *(parts, candidates.data_ptr(), lengths.data_ptr(), next_tokens.data_ptr()),
     )
     return lengths, next_tokens
 

@@ -71,6 +71,8 @@ struct Multiprocessor {
 Multiprocessor multiprocessors[2];
 __thread Multiprocessor* current;
 
+uint64_t blocks(dim3 grid) { return uint64_t{grid.x} * grid.y * grid.z; }
+
 void run_thread() {
   current->resume();
   for (;;) {
@@ -96,8 +98,8 @@ void Multiprocessor::run(dim3 grid, unsigned size, uint64_t first_block) {
 
   arrive();
   phase = !phase;
-  for (uint64_t block = first_block; block < uint64_t{grid.x} * grid.y; block += 2) {
-    blockIdx = dim3(block % grid.x, block / grid.x, 0);
+  for (uint64_t block = first_block; block < blocks(grid); block += 2) {
+    blockIdx = dim3(block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y);
     do {
       for (unsigned i = 0; i < size; ++i) {
         threadIdx = dim3(i, 0, 0);
@@ -128,17 +130,18 @@ void device_barrier(int line) {
 cudaError_t device_launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
   dim3 grid = config.gridDim;
   const unsigned size = config.blockDim.x;
-  if (grid.x < 1 || grid.x > INT32_MAX || grid.y < 1 || grid.y > 65535 || size < 1 || size > 1024) {
+  if (!blocks(grid) || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535 || size < 1 || size > 1024) {
     return cudaErrorInvalidConfiguration;
   }
   if (const cudaError_t error = status()) return error;
   device_state.launches += 1;
-  device_state.blocks += int64_t{grid.x} * grid.y;
+  device_state.blocks += blocks(grid);
   device_state.stream = reinterpret_cast<int64_t>(config.stream);
   if (grid.x > device_state.most_blocks) grid.x = device_state.most_blocks;
+  if (grid.z > device_state.most_blocks) grid.z = device_state.most_blocks;
 
   std::deque<std::thread> workers;
-  for (uint64_t i = 0; i < 2 && i < uint64_t{grid.x} * grid.y; ++i) {
+  for (uint64_t i = 0; i < 2 && i < blocks(grid); ++i) {
     multiprocessors[i].kernel = &thread;
     workers.emplace_back(&Multiprocessor::run, &multiprocessors[i], grid, size, i);
   }

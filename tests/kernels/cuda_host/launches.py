@@ -6,7 +6,13 @@ import torch
 from specdec_kernels import accept, gather_rows, realign
 from specdec_kernels.backends import load
 from tests.kernels.realign_cases import Cases, assert_same_values
-from tests.kernels.realign_suite import BOTH_WAYS, compare_gather, compare_moves, compare_realign
+from tests.kernels.realign_suite import (
+    BOTH_WAYS,
+    compare_accept,
+    compare_gather,
+    compare_moves,
+    compare_realign,
+)
 
 STREAM = 0x7654_3210_0000
 
@@ -19,7 +25,7 @@ def check_launch_counts(state):
     compare_gather("cuda", "cpu", kv, [1, 0])
     assert state.launches == 3
     accept(torch.zeros(2, 3, 5), torch.zeros(2, 2, dtype=torch.int64), "cuda")
-    assert (state.launches, state.stream) == (4, STREAM)
+    assert (state.launches, state.stream) == (5, STREAM)
 
 
 def check_more_geometries_than_a_table_holds(state):
@@ -30,10 +36,10 @@ def check_more_geometries_than_a_table_holds(state):
 
 def check_stripes_narrow_on_an_idle_device(state):
     keep = torch.arange(600)[None] != 300
-    for state.multiprocessors, stripes in ((2, 1), (3, 2), (8, 4), (132, 8)):
+    for state.multiprocessors, stripes in ((1, 1), (2, 2), (3, 4), (132, 4)):
         state.blocks = 0
-        compare_realign("cuda", "cpu", [Cases(2).bits((1, 2, 600, 128))], keep, width=599, start=1)
-        assert state.blocks == 1 + 2 * stripes
+        compare_realign("cuda", "cpu", [Cases(2).bits((1, 4, 600, 128))], keep, width=599, start=1)
+        assert state.blocks == 1 + 4 * stripes
 
 
 def check_overfull_rows_keep_their_last_slots(state):
@@ -47,12 +53,21 @@ def check_overfull_rows_keep_their_last_slots(state):
         assert_same_values(actual, expected, "cpu")
 
 
+def check_vocabularies_of_many_parts(state):
+    """Ties between parts, the last token, and parts that take several rounds of loads."""
+    for vocabulary, dtype in ((8193, torch.float16), (150_001, torch.float32)):
+        logits = Cases(5).logits(1, 2, vocabulary, dtype)
+        logits[0, 0, [vocabulary // 3, -1]] = logits[0, 1, -1] = 9
+        compare_accept("cuda", "cpu", logits, torch.tensor([[vocabulary // 3, vocabulary - 1]]))
+    assert state.blocks == (3 * 2 + 1) + (3 * 32 + 1)
+
+
 def check_every_error_is_raised(state):
     kv = [Cases(4).bits((2, 1, 11, 8))]
     calls = [
         *[(lambda: realign(kv, BOTH_WAYS, "cuda"), n) for n in range(4)],
         (lambda: gather_rows(kv, [1], "cuda"), 0),
-        (lambda: accept(torch.zeros(1, 1, 5), torch.zeros(1, 0, dtype=torch.int64), "cuda"), 0),
+        *[(lambda: accept(torch.zeros(1, 1, 5), torch.zeros(1, 0).long(), "cuda"), n) for n in range(2)],
     ]
     for call, state.failing_call in calls:
         with pytest.raises(RuntimeError, match=r"CUDA error in \w+: injected failure"):

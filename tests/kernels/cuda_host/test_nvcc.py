@@ -131,7 +131,11 @@ def test_nothing_spills(op, binaries, cuobjdump):
 
 @pytest.mark.parametrize(
     ("op", "kernel", "loads", "stores", "barriers"),
-    [("move_slots", "uint4", 8, 8, 2), ("move_rows", "uint4", 8, 8, 0), ("accept", "accept_kernel", 4, 0, 2)],
+    [
+        ("move_slots", "uint4", 16, 16, 2),
+        ("move_rows", "uint4", 8, 8, 0),
+        ("accept", "candidates_kernel", 4, 0, 2),
+    ],
 )
 def test_accesses_are_128_bits_wide(op, kernel, loads, stores, barriers, binaries, cuobjdump):
     architectures = re.split(r"code for (sm_\d+)", cuobjdump("-sass", binaries[op]))
