@@ -2,6 +2,7 @@ import gc
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -196,26 +197,39 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize(
-    ("name", "offline", "message"),
-    [
-        ("some/gated", "0", "is gated"),
-        ("some/typo", "0", "neither a folder nor"),
-        ("some/model", "1", "reached"),
-    ],
+    ("name", "message"),
+    [("some/gated", "is gated"), ("some/typo", "neither a folder nor"), ("no/network", "cannot be reached")],
 )
-def test_hub_faults_are_one_line(tmp_path, name, offline, message):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+def test_hub_faults_are_one_line(tmp_path, name, message):
+    with HTTPServer(("127.0.0.1", 0), Hub) as server, socket.socket() as deaf:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        deaf.bind(("127.0.0.1", 0))
+        port = deaf.getsockname()[1] if name == "no/network" else server.server_port
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
-        env |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "HF_HUB_DISABLE_TELEMETRY": "1"}
-        run = subprocess.run(
-            [*COMMAND, "generate", "--target", name, "--prompt", "a"], env=env, capture_output=True, text=True
-        )
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "no_proxy": "127.0.0.1"}
+        env |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        impatient = "import runpy, time; time.sleep = lambda _: None; runpy.run_module('batchspec')"
+        arguments = [sys.executable, "-c", impatient, "generate", "--target", name, "--prompt", "a"]
+        run = subprocess.run(arguments, env=env, capture_output=True, text=True)
         server.shutdown()
     assert run.returncode == 2
     assert run.stderr.startswith(f"batchspec: {name} ") and message in run.stderr
     assert len(run.stderr.splitlines()) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_no_space_left(generate):
+    run = generate("--prompt", "a", "--output", "/dev/full")
+    assert run.status == 2 and "No space left" in run.err
+
+
+def test_a_reader_that_leaves_ends_the_job_silently(generate, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        run = generate("--prompt", "a", "--quiet")
+    assert (run.status, run.err) == (141, "")
 
 
 def test_rows_are_pulled_as_needed_and_nothing_accumulates(draft):

@@ -3,6 +3,7 @@ import ipaddress
 import os
 import subprocess
 import time
+from itertools import cycle
 
 import numpy as np
 import psutil
@@ -64,7 +65,7 @@ def test_a_killed_worker_loses_and_repeats_no_row(generate, target, draft, tmp_p
             workers = [process for process, title in titles.items() if title.startswith("ray::MapWorker")]
             assert len(workers) == 2
             # Ray puts the running method in a busy worker's title.
-            next(worker for worker in workers if ".submit" in titles[worker]).kill()
+            next(worker for worker in cycle(workers) if ".submit" in worker.cmdline()[0]).kill()
             assert out.read_text().count("\n") < len(rows)
             status = job.wait(300)
         finally:

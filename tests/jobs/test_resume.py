@@ -72,7 +72,7 @@ def test_resume_finishes_exactly_the_missing_rows(job, out, count, tail):
     kept = keep_lines(out, count, tail)
     run = job("--resume", "--batch-size", 3, "--draft", "ngram")
     assert run.status == 0 and read(out) == whole and out.read_bytes().startswith(kept)
-    assert ("already written" if count == 8 else f"\n{8 - count} rows") in run.err
+    assert ("already written" if count == 8 else f"\n{8 - count} row") in run.err
 
 
 def test_a_record_without_its_newline_is_torn(job, out):

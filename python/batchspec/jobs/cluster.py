@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 # A task's last rows leave its batch part empty, and a worker that dies loses its task.
 _BATCHES_PER_TASK = 16
-# Ray's default is no limit, under which a task that always kills its worker would never end.
-_TASK_RETRIES = 3
 
 
 class Worker:
@@ -91,7 +89,6 @@ def run_on_ray(
             fn_constructor_args=(job,),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(blocks))),
-            max_task_retries=_TASK_RETRIES,
             **resources,
         )
         tokens = Tokens()

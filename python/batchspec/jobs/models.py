@@ -63,8 +63,11 @@ def _digest(folder: Path) -> str:
 
 
 def _commit(name: str) -> str:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, logging, try_to_load_from_cache
 
+    # Without a network the library retries for a while, with two warnings each time.
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
     try:
         for file in ("config.json", "adapter_config.json"):
             try:
@@ -81,4 +84,6 @@ def _commit(name: str) -> str:
         if isinstance(cached := try_to_load_from_cache(name, "adapter_config.json"), str):
             return Path(cached).parent.name
         reason = "is not a folder or in the local cache, and the Hub cannot be reached"
+    finally:
+        logging.set_verbosity(verbosity)
     raise JobError(f"{name} {reason}")

@@ -53,9 +53,9 @@ def report(output: Output, total: int | None, tokens: Callable[[], Tokens], quie
         draw()
         bar.close()
     if not quiet:
-        seconds = time.monotonic() - start
+        seconds, rows = time.monotonic() - start, output.num_rows - earlier
         print(
-            f"{output.num_rows - earlier:,} rows{f' (and {earlier:,} before)' if earlier else ''}, "
+            f"{rows:,} row{'s' * (rows != 1)}{f' (and {earlier:,} before)' if earlier else ''}, "
             f"{tokens().generated:,} tokens in {seconds:,.1f} s: {tokens().rates(seconds)}",
             file=sys.stderr,
         )
