@@ -49,6 +49,20 @@ def test_bits_do_not_depend_on_the_thread_count():
 
 
 @each_path
+@pytest.mark.parametrize(("depth", "stride"), [(5, 32), (40, 64), (576, 576), (2051, 2080), (4096, 4128)])
+def test_bits_do_not_depend_on_the_weights_address(depth, stride):
+    draw = normal(3)
+    x, weight = draw(torch.bfloat16, 30, depth), draw(torch.bfloat16, 13, depth)
+    x[:, 1], x[:, -2], weight[:, 1], weight[:, -2] = 3e4, -3e4, 9, 9
+    expected = linear(x, weight, None, "cpu")
+    for offset in range(33):
+        moved = weight.new_full((14 * stride,), torch.nan).as_strided(weight.shape, (stride, 1), offset)
+        moved.copy_(weight)
+        for rows in (1, 7, 14, 30):
+            assert_same_bits(linear(x[:rows], moved, None, "cpu"), expected[:rows])
+
+
+@each_path
 def test_every_size_of_tail():
     draw = normal(1)
     for size, dtype, transposed in itertools.product(range(1, 67), DTYPES, (False, True)):

@@ -1,7 +1,7 @@
 // Attention for a block of queries, with an online softmax whose tiles are the row's pages.
 //
-// A query's arithmetic involves only the slots that it sees, in an order fixed by their positions. So its bits
-// depend neither on the queries beside it nor on what the other slots hold, be that NaN.
+// A query's arithmetic involves only the slots that it sees, in an order fixed by their positions. So its
+// bits depend neither on the queries beside it nor on what the other slots hold, be that NaN.
 #pragma once
 
 #include <cfloat>
@@ -67,7 +67,9 @@ class BlockAttention {
   Index token(Index query) const { return entry_[0] + (block_.queries.begin + query) / group_; }
   Index head(Index query) const { return block_.head * group_ + (block_.queries.begin + query) % group_; }
   Vec sink(Index query) const { return splat(op_.sinks ? op_.sinks[head(query)] : -INFINITY); }
-  Index first_seen(Index query) const { return op_.window ? greater(0, positions_[query] + 1 - op_.window) : 0; }
+  Index first_seen(Index query) const {
+    return op_.window ? greater(0, positions_[query] + 1 - op_.window) : 0;
+  }
 
   // The slots of a page from the first that one query sees to the last that a later one sees. May be empty.
   Range seen(Index page, Index first_query, Index last_query) const {
@@ -119,15 +121,19 @@ class BlockAttention {
         if (used) {
           const T* from = keys + slot * dim + done;
           if (dim - done >= Format::kStep) {
-            SPECDEC_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Format::read(from + i * dim);
+            SPECDEC_UNROLL
+            for (int i = 0; i < kLanes; ++i) square[i] = Format::read(from + i * dim);
           } else {
-            SPECDEC_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_some<Format>(from + i * dim, dim - done);
+            SPECDEC_UNROLL
+            for (int i = 0; i < kLanes; ++i) square[i] = read_some<Format>(from + i * dim, dim - done);
           }
           transpose(square);
         } else {
-          SPECDEC_UNROLL for (Vec& keys_of_word : square) keys_of_word = splat(0);
+          SPECDEC_UNROLL
+          for (Vec& keys_of_word : square) keys_of_word = splat(0);
         }
-        SPECDEC_UNROLL for (int i = 0; i < kLanes; ++i) store(keys_.row(word + i) + slot, square[i]);
+        SPECDEC_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(keys_.row(word + i) + slot, square[i]);
       }
     }
   }
@@ -144,21 +150,27 @@ class BlockAttention {
   // Turns a query's scores into weights, and brings what it has summed so far to the same scale.
   void weigh(Index query, float* scores, Range slots) {
     Vec logits[kPageVectors];
-    SPECDEC_UNROLL for (int i = 0; i < kPageVectors; ++i) logits[i] = load(scores + i * kLanes) * splat(op_.scale);
+    SPECDEC_UNROLL
+    for (int i = 0; i < kPageVectors; ++i) logits[i] = load(scores + i * kLanes) * splat(op_.scale);
     if (op_.softcap != 0) {
-      SPECDEC_UNROLL for (Vec& logit : logits) logit = splat(op_.softcap) * tanh(logit / splat(op_.softcap));
+      SPECDEC_UNROLL
+      for (Vec& logit : logits) logit = splat(op_.softcap) * tanh(logit / splat(op_.softcap));
     }
     if (slots.end - slots.begin < kPageSize) {
-      SPECDEC_UNROLL for (int i = 0; i < kPageVectors; ++i) store(scores + i * kLanes, logits[i]);
+      SPECDEC_UNROLL
+      for (int i = 0; i < kPageVectors; ++i) store(scores + i * kLanes, logits[i]);
       for (Index slot = 0; slot < slots.begin; ++slot) scores[slot] = -INFINITY;
       for (Index slot = slots.end; slot < kPageSize; ++slot) scores[slot] = -INFINITY;
-      SPECDEC_UNROLL for (int i = 0; i < kPageVectors; ++i) logits[i] = load(scores + i * kLanes);
+      SPECDEC_UNROLL
+      for (int i = 0; i < kPageVectors; ++i) logits[i] = load(scores + i * kLanes);
     }
     const Vec old_peak = load(peaks_.row(query));
     Vec peak = old_peak, mass = splat(0);
-    SPECDEC_UNROLL for (const Vec& logit : logits) peak = max(logit, peak);
+    SPECDEC_UNROLL
+    for (const Vec& logit : logits) peak = max(logit, peak);
     peak = splat(max_of(peak));
-    SPECDEC_UNROLL for (int i = 0; i < kPageVectors; ++i) {
+    SPECDEC_UNROLL
+    for (int i = 0; i < kPageVectors; ++i) {
       const Vec weight = exp(logits[i] - peak);
       store(scores + i * kLanes, weight);
       mass = mass + weight;

@@ -7,11 +7,13 @@
 
 // Tiles stay in registers only if their loops are unrolled and they have the registers to themselves.
 #ifdef __GNUC__
-#define SPECDEC_UNROLL _Pragma("GCC unroll 16")
+#define SPECDEC_UNROLL _Pragma("GCC unroll 24")
+#define SPECDEC_INLINE __attribute__((always_inline))
 #define SPECDEC_NOINLINE __attribute__((noinline))
 #define SPECDEC_PREFETCH(address) __builtin_prefetch(address, 0, 3)
 #else
 #define SPECDEC_UNROLL
+#define SPECDEC_INLINE
 #define SPECDEC_NOINLINE
 #define SPECDEC_PREFETCH(address) static_cast<void>(address)
 #endif
@@ -27,7 +29,14 @@ template <class T>
 struct Widened {
   using Element = T;
   static constexpr Index kStep = kLanes;
+  static constexpr bool kShifts = false;  // see tile_dot.h
   static Vec read(const T* from) { return load(from); }
+  // A vector of zeros with `count` elements from `place` on.
+  static Vec read_part(const T* from, Index count, Index place) {
+    T padded[kStep] = {};
+    std::memcpy(padded + place, from, count * sizeof(T));
+    return load(padded);
+  }
   static Vec accumulate(Vec a, Vec b, Vec total) { return mul_add(a, b, total); }
 };
 
@@ -35,9 +44,7 @@ struct Widened {
 template <class Format>
 inline Vec read_some(const typename Format::Element* from, Index count) {
   if (count >= Format::kStep) return Format::read(from);
-  typename Format::Element padded[Format::kStep] = {};
-  if (count > 0) std::memcpy(padded, from, count * sizeof *from);
-  return Format::read(padded);
+  return count > 0 ? Format::read_part(from, count, 0) : splat(0);
 }
 
 template <class T>

@@ -22,20 +22,27 @@ enum class Result { Overwrite, Add };
 template <class Format, Result How, int Rows>
 SPECDEC_NOINLINE void panel_tile(const float* a, Index a_stride, Matrix b, Index depth, Matrix c) {
   Vec sums[Rows][kPanelVectors], right[kPanelVectors];
-  SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) {
-    SPECDEC_UNROLL for (int j = 0; j < kPanelVectors; ++j) sums[i][j] = splat(0);
+  SPECDEC_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    SPECDEC_UNROLL
+    for (int j = 0; j < kPanelVectors; ++j) sums[i][j] = splat(0);
   }
   for (Index k = 0; k < depth; ++k) {
-    SPECDEC_UNROLL for (int j = 0; j < kPanelVectors; ++j) right[j] = load(b.row(k) + j * kLanes);
-    SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) {
+    SPECDEC_UNROLL
+    for (int j = 0; j < kPanelVectors; ++j) right[j] = load(b.row(k) + j * kLanes);
+    SPECDEC_UNROLL
+    for (int i = 0; i < Rows; ++i) {
       const Vec left = splat(a[i * a_stride + k]);
-      SPECDEC_UNROLL for (int j = 0; j < kPanelVectors; ++j) {
+      SPECDEC_UNROLL
+      for (int j = 0; j < kPanelVectors; ++j) {
         sums[i][j] = Format::accumulate(left, right[j], sums[i][j]);
       }
     }
   }
-  SPECDEC_UNROLL for (int i = 0; i < Rows; ++i) {
-    SPECDEC_UNROLL for (int j = 0; j < kPanelVectors; ++j) {
+  SPECDEC_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    SPECDEC_UNROLL
+    for (int j = 0; j < kPanelVectors; ++j) {
       float* to = c.row(i) + j * kLanes;
       store(to, How == Result::Add ? load(to) + sums[i][j] : sums[i][j]);
     }

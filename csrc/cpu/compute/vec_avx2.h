@@ -27,7 +27,8 @@ inline float sum_of(Vec v) {
   return two[0] + two[1];
 }
 inline float max_of(Vec v) {
-  const __m128 four = _mm_max_ps(low_half(v), high_half(v)), two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  const __m128 four = _mm_max_ps(low_half(v), high_half(v)),
+               two = _mm_max_ps(four, _mm_movehl_ps(four, four));
   return _mm_max_ps(two, _mm_movehdup_ps(two))[0];
 }
 inline Vec to_exponent(Vec v) { return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v), 23)); }

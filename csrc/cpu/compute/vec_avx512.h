@@ -33,25 +33,32 @@ inline Vec load(const BFloat16* from) {
 }
 
 inline void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
-inline void store(Float16* to, Vec v) { _mm256_storeu_epi16(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+inline void store(Float16* to, Vec v) {
+  _mm256_storeu_epi16(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 inline void store(BFloat16* to, Vec v) {
   const __m512i bits = _mm512_castps_si512(v);
   const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
   const __m512i rounded = _mm512_add_epi32(_mm512_add_epi32(bits, odd), _mm512_set1_epi32(0x7fff));
-  const __m512i high = _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7fc0), _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q),
-                                              rounded, 16);
+  const __m512i high =
+      _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7fc0), _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q), rounded, 16);
   _mm256_storeu_epi16(to, _mm512_cvtepi32_epi16(high));
 }
 
+// It adds lanes 8, 4, 2 and then 1 apart, so rotating a vector's lanes does not change the bits of its sum.
 inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
-  const auto pair = [](Vec a, Vec b) { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
-  const auto quad = [](Vec a, Vec b) { return _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee); };
-  const Vec last = pair(v[4], v[5]);
-  const Vec low = quad(pair(v[0], v[1]), pair(v[2], v[3])), high = quad(last, last);
-  const Vec halves = _mm512_shuffle_f32x4(low, high, 0x44) + _mm512_shuffle_f32x4(low, high, 0xee);
-  const __m256 sums = _mm512_castps512_ps256(_mm512_shuffle_f32x4(halves, halves, 0x08)) +
-                      _mm512_castps512_ps256(_mm512_shuffle_f32x4(halves, halves, 0x0d));
-  _mm256_storeu_ps(to, _mm256_loadu_ps(to) + sums);
+  const auto eights = [](Vec a, Vec b) {
+    return _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xee);
+  };
+  const auto fours = [](Vec a, Vec b) {
+    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
+  };
+  const Vec last = eights(v[4], v[5]);
+  const Vec low = fours(eights(v[0], v[1]), eights(v[2], v[3])), high = fours(last, last);
+  const Vec twos = _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xee);
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 2, 6, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
+  const Vec sums = _mm512_permutexvar_ps(order, twos + _mm512_movehdup_ps(twos));
+  _mm256_storeu_ps(to, _mm256_loadu_ps(to) + _mm512_castps512_ps256(sums));
 }
 
 inline void transpose(Vec (&v)[kLanes]) {

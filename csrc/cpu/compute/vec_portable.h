@@ -70,12 +70,18 @@ inline void narrow(float value, Float16& to) {
   to.bits = static_cast<std::uint16_t>(sign | bits);
 }
 
-inline Vec splat(float value) { return each([&](int) { return value; }); }
+inline Vec splat(float value) {
+  return each([&](int) { return value; });
+}
 inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
 // Both give b where either is NaN.
-inline Vec max(Vec a, Vec b) { return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; }); }
-inline Vec min(Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? a[i] : b[i]; }); }
+inline Vec max(Vec a, Vec b) {
+  return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
+}
+inline Vec min(Vec a, Vec b) {
+  return each([&](int i) { return a[i] < b[i] ? a[i] : b[i]; });
+}
 
 inline float sum_of(Vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 inline float max_of(Vec v) {
@@ -85,7 +91,9 @@ inline float max_of(Vec v) {
 }
 
 // Moves each lane's lowest bits into the exponent field.
-inline Vec to_exponent(Vec v) { return each([&](int i) { return from_bits(bits_of(v[i]) << 23); }); }
+inline Vec to_exponent(Vec v) {
+  return each([&](int i) { return from_bits(bits_of(v[i]) << 23); });
+}
 
 template <class T>
 inline Vec load(const T* from) {
