@@ -15,7 +15,7 @@ from batchspec.noise import derive
 from batchspec.options import Options
 from batchspec.scheduler import EqSpec, ExSpec, Scheduler
 from batchspec.sequence import Sequence
-from batchspec.settings import check_integer, resolve
+from batchspec.settings import check_integer, override, resolve
 
 _SORTED_BATCHES = 32  # how far ahead a lazy source is read in order to sort it
 
@@ -35,7 +35,7 @@ class Call:
         self._settings = resolve(self.model_config, self.given)
         self._budget = self.options.kv_budget or default_budget(self.engine.cache.model.device)
         # Refuses what only the processors' own constructors check, before any prompt is blamed for it.
-        trial = self._settings | {"seed": 0, "max_new_tokens": 1}
+        trial = self._settings | {"seed": 0, "max_new_tokens": 1, "stopping_criteria": None}
         self.intake.sequences(0, [0], trial, self.engine.cache.model)
 
     def prepare(self, index: int, prompt: Any) -> list[Sequence]:
@@ -44,7 +44,7 @@ class Call:
         own = dict(request.settings)
         if (seed := own.pop("seed", None)) is None:
             seed = self._seed(index)
-        settings = resolve(self.model_config, self.given | own) if own else self._settings
+        settings = resolve(self.model_config, override(self.given, own)) if own else self._settings
         rows = self.intake.sequences(
             index, request.prompt, settings | {"seed": seed}, self.engine.cache.model
         )

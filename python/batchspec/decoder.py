@@ -217,7 +217,7 @@ class Decoder:
             drafter = NgramDrafter() if isinstance(self._draft, str) else self._draft
         sampler = Sampler(self._options.backend, self._options.exact)
         engine = Engine(self._target.new_cache(meter), drafter, self._draft_length, sampler, meter)
-        call = Call(engine, self._intake, self._options, self._target.module.generation_config, settings)
+        call = Call(engine, self._intake, self._options, self.target.generation_config, settings)
         self.stats = meter.stats
         return call
 

@@ -11,6 +11,7 @@ from batchspec.cache.base import KVCache
 from batchspec.draft_length import DraftLength, Ratio, Round, Row
 from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.protocol import Drafter, checked_proposal
+from batchspec.modes import decoding
 from batchspec.sampling import Sampler
 from batchspec.scheduler import Scheduler
 from batchspec.sequence import Sequence
@@ -52,7 +53,7 @@ class Engine:
             for cache in self.caches:
                 cache.close()
 
-    @torch.inference_mode()
+    @decoding()
     def _round(self, rows: list[Sequence]) -> None:
         lengths = [len(row.tokens) for row in rows]
         outlook = [Row(row.remaining, self._backlog(row), self._acceptance[row]) for row in rows]

@@ -9,7 +9,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from batchspec.messages import Request
 from batchspec.sequence import Sequence
-from batchspec.settings import from_config
+from batchspec.settings import REFUSED, SUPPORTED, from_config
 
 
 def unpack(
@@ -19,11 +19,11 @@ def unpack(
     mask = inputs.get("attention_mask")
     live = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
     _check_inputs(inputs, live)
-    settings = from_config(config)
+    # The config already holds the model's defaults, so what it lacks has been turned off by the caller.
+    settings = dict.fromkeys((*SUPPORTED, *REFUSED)) | from_config(config)
     settings["max_new_tokens"] = (criteria.max_length or config.max_length) - input_ids.shape[1]
-    settings["num_return_sequences"] = 1  # the rows arrive repeated
     settings["stopping_criteria"] = [c for c in criteria if type(c) is not transformers.MaxLengthCriteria]
-    settings.pop("max_time", None)  # it is among the criteria
+    settings["max_time"] = None  # it is among the criteria
 
     # The processors that `generate` built know the padded batch. Only the caller's are kept.
     built = model._get_logits_processor(
@@ -37,12 +37,12 @@ def unpack(
     own = []
     for processor in processors:
         if type(processor) is transformers.PrefixConstrainedLogitsProcessor:
-            allowed, repeats = processor._prefix_allowed_tokens_fn, config.num_return_sequences
-            settings["prefix_allowed_tokens_fn"] = lambda row, ids, f=allowed, n=repeats: f(row // n, ids)
+            settings["prefix_allowed_tokens_fn"] = processor._prefix_allowed_tokens_fn
         elif _state(processor) not in states:
             own.append(processor)
     settings["logits_processor"] = own
-    return [Request(ids[keep]) for ids, keep in zip(input_ids.cpu(), live.cpu(), strict=True)], settings
+    prompts = [Request(ids[keep]) for ids, keep in zip(input_ids.cpu(), live.cpu(), strict=True)]
+    return prompts[:: config.num_return_sequences or 1], settings  # the rows arrive repeated
 
 
 def wants_trace(config: Any) -> bool:

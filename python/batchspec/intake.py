@@ -117,9 +117,8 @@ class Intake:
         while split and type(steps[split - 1]) in _WARPERS:
             split -= 1
         row.processors = tuple(steps[:split])
-        row.warpers = Warpers(
-            repr([(type(step), vars(step)) for step in steps[split:]]), tuple(steps[split:])
-        )
+        warpers = tuple(map(_on_any_device, steps[split:]))
+        row.warpers = Warpers(repr([(type(step), vars(step)) for step in warpers]), warpers)
 
     def _add_stops(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
         row.eos = frozenset(settings.get("eos_token_id") or ())
@@ -135,9 +134,17 @@ class Intake:
         for criterion in settings.get("stopping_criteria") or ():
             if type(criterion) is transformers.EosTokenCriteria:  # as in stock, it replaces the default one
                 row.eos = frozenset(criterion.eos_token_id.flatten().tolist())
-            else:
+            elif type(criterion) is not transformers.MaxLengthCriteria:
                 checks.append(_check(criterion, facts.device, row.max_length))
         row.stop_checks = tuple(checks)
+
+
+def _on_any_device(warper: Any) -> Any:
+    """A draft model shares the warpers, and only a scalar on the CPU combines with tensors anywhere."""
+    if type(warper) is transformers.EtaLogitsWarper:
+        warper = copy.copy(warper)
+        warper.epsilon = warper.epsilon.cpu()
+    return warper
 
 
 def _check(criterion: Any, device: torch.device, tail: int) -> Callable[[list[int]], bool]:
@@ -158,6 +165,9 @@ def _check_ids(owner: str, ids: list[int], facts: ModelFacts) -> None:
 
 def _max_length(prompt: int, settings: dict[str, Any], facts: ModelFacts) -> int:
     context = facts.max_length - 1
+    for criterion in settings.get("stopping_criteria") or ():
+        if type(criterion) is transformers.MaxLengthCriteria:  # as in stock, it replaces the default one
+            settings = {"max_length": criterion.max_length}
     if settings.get("max_new_tokens") is not None:
         length: int = prompt + settings["max_new_tokens"]
     elif settings.get("max_length") is not None:

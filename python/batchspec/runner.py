@@ -2,6 +2,8 @@
 
 import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +22,8 @@ from batchspec.model.exact_audit import audit, structure
 from batchspec.model.facts import ModelFacts
 from batchspec.model.linears import use_linear_op
 from batchspec.model.packed import RAGGED, PackedModel
-from batchspec.model.survey import noise, survey, survey_attention, unwrap
+from batchspec.model.survey import check_adapters, noise, survey, survey_attention, unwrap
+from batchspec.modes import autocast_dtypes, decoding
 from batchspec.sequence import Sequence
 from batchspec.stats import Meter
 from specdec_kernels.backends import FAMILIES, load, select
@@ -45,9 +48,10 @@ class Runner:
 
     def facts(self) -> ModelFacts:
         """Checks the model again if its owner has since moved it, cast it or changed its attention."""
+        check_adapters(self.source)
         module = self.module
         embeddings = module.get_input_embeddings().weight
-        weights = (embeddings.device, embeddings.dtype, embeddings.shape)
+        weights = (embeddings.device, embeddings.dtype, embeddings.shape, autocast_dtypes())
         state = (weights, module.config._attn_implementation, self.exact and structure(module))
         checked, facts = self._checked
         if facts is None or state != checked:
@@ -81,7 +85,8 @@ class Runner:
     def _aligned(self, facts: ModelFacts, meter: Meter) -> KVCache:
         folds = facts.drops_softcap and getattr(self.module, "_supports_attention_backend", False)
         module = clone(self.module, FOLDED if folds else None)
-        use_linear_op(module, self._compute, always=False)
+        if not autocast_dtypes():
+            use_linear_op(module, self._compute, always=False)
         return AlignedCache(facts, module, self.backend, meter)
 
     def _ragged(self, facts: ModelFacts, meter: Meter) -> KVCache:
@@ -108,14 +113,17 @@ class Runner:
     def _put_back(self, compiled: CompiledModel) -> None:
         self._spares.append(compiled)
 
-    @torch.inference_mode()
+    @decoding()
     def _check(self) -> ModelFacts:
-        facts = survey(self.module)
+        with _refusing():
+            facts = survey(self.module)
         select(self.backend, "realign", facts.device)
         trial = _Trial(facts, self.module)
         try:
             if self.layout == "aligned":
                 raise UnsupportedModelError("the aligned layout was asked for")
+            if autocast_dtypes():
+                raise UnsupportedModelError("under autocast its keys and values have different dtypes")
             slow = select(self._compute, "attention", facts.device) is load("reference", "attention")
             if slow and self.backend == "auto" and not self._needs_ragged:
                 raise UnsupportedModelError("its own attention is faster than the PyTorch reference")
@@ -130,8 +138,20 @@ class Runner:
             raise
         except Exception as error:  # a model that was not written for packed input fails in ways of its own
             reason = str(error) if isinstance(error, UnsupportedModelError) else f"it raises {error!r}"
-        trial.run(self._aligned(facts, Meter(facts.device)))
+        with _refusing():
+            trial.run(self._aligned(facts, Meter(facts.device)))
         return replace(facts, why_not_ragged=reason)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """A model that cannot take our inputs fails in ways of its own."""
+    try:
+        yield
+    except (UnsupportedModelError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedModelError(f"it raises {error!r}") from error
 
 
 @dataclass
@@ -170,5 +190,5 @@ class _Trial:
         errors = (found - found.mean(-1, keepdim=True) - expected).norm(dim=-1) / expected.norm(dim=-1)
         # The median, because rounding can send a single token to another expert.
         error = errors.nan_to_num(0.0 if torch.equal(found, self._expected[first:].float()) else 1.0).median()
-        if error > max(noise(parameter.dtype) for parameter in self.module.parameters()):
+        if error > max(noise(part.dtype) for part in (*self.module.parameters(), *self.facts.aligned_heads)):
             raise UnsupportedModelError(f"in a batch its logits differ from a plain forward's by {error:.2%}")

@@ -123,4 +123,6 @@ def _process(row: Sequence, scores: Tensor) -> Tensor:
         history, scores = upload(torch.tensor([row.tokens]), scores.device), scores.clone()
         for processor in row.processors:
             scores = processor(history, scores)
+            if len(scores) != 1:
+                raise ValueError(f"{processor!r} was given one row and returned {list(scores.shape)}")
     return scores

@@ -42,7 +42,7 @@ _WITHOUT_EFFECT = (
     "use_cache",
 )  # answers have no padding, and prompts are given
 # These change the output or its form, so they are refused even when they come from the model's own config.
-_REFUSED = (
+REFUSED = (
     *("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
     *(
         "guidance_scale",
@@ -69,10 +69,15 @@ def is_set(name: str, value: Any) -> bool:
 
 def from_config(config: Any) -> dict[str, Any]:
     """The settings of a `GenerationConfig` that bear on the output."""
-    values = {name: getattr(config, name, None) for name in (*SUPPORTED, *_REFUSED)}
+    values = {name: getattr(config, name, None) for name in (*SUPPORTED, *REFUSED)}
     if config.cache_implementation == "quantized":
         values["cache_implementation"] = "quantized"
     return {name: value for name, value in values.items() if value is not None}
+
+
+def override(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`settings | given`, where a given `max_length` also replaces `max_new_tokens`, which outranks it."""
+    return settings | ({} if given.get("max_length") is None else {"max_new_tokens": None}) | given
 
 
 def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -81,10 +86,10 @@ def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
     settings = {name: _STOCK[name] for name in SUPPORTED if name in _STOCK and name != "max_length"}
     settings |= from_config(model_config)
     if (config := given.pop("generation_config", None)) is not None:
+        if not isinstance(config, GenerationConfig):
+            raise TypeError(f"generation_config must be a GenerationConfig, not {type(config).__name__}")
         settings |= from_config(config)
-    if "max_length" in given and "max_new_tokens" not in given:
-        settings.pop("max_new_tokens", None)
-    settings |= given
+    settings = override(settings, given)
 
     for name, value in settings.items():
         if name in SUPPORTED or name in _OURS:
@@ -99,6 +104,8 @@ def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"{name}={given[name]!r} has no effect without do_sample=True")
         if (settings.get("num_return_sequences") or 1) > 1:
             raise ValueError("num_return_sequences above 1 needs do_sample=True")
+    if settings.get("exponential_decay_length_penalty") and not settings.get("eos_token_id"):
+        raise ValueError("exponential_decay_length_penalty needs an eos_token_id")
     return settings
 
 

@@ -79,6 +79,8 @@ class AlignedCache(KVCache):
     def _run(self, feeds: dict[Sequence, list[int]], draft: Tensor | None, num_logits: int) -> Tensor:
         """One forward. Shorter feeds end in filler, which causality hides and the next round drops."""
         rectangle, room = self._rectangle, max(map(len, feeds.values()))
+        if len(feeds) > 1 and max(map(self.num_cached, feeds)) + room >= self.model.max_length:
+            return self._run_apart(feeds, draft, num_logits)
         with self._meter.stage("realign"):
             columns = max(self._columns(self._live), max(map(self.num_cached, feeds)) + room)
             if rectangle.slots < len(self._live) or rectangle.columns < columns:
@@ -109,6 +111,12 @@ class AlignedCache(KVCache):
         if rows != list(feeds):
             logits = logits[upload(torch.tensor([rows.index(row) for row in feeds]), logits.device)]
         return logits
+
+    def _run_apart(self, feeds: dict[Sequence, list[int]], draft: Tensor | None, num_logits: int) -> Tensor:
+        """For a rectangle that filler would make wider than the context, where some models' masks end."""
+        skipped = max(map(len, feeds.values())) - num_logits
+        parts = [self._run({row: feed}, draft, max(len(feed) - skipped, 1))[0] for row, feed in feeds.items()]
+        return nn.utils.rnn.pad_sequence(parts, batch_first=True)
 
 
 class _Window(CacheLayerMixin):

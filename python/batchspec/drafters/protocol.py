@@ -1,5 +1,6 @@
 """What the engine asks of a drafter."""
 
+from collections.abc import Sized
 from itertools import takewhile
 from typing import Protocol, runtime_checkable
 
@@ -33,6 +34,8 @@ class Drafter(Protocol):
 
 def checked_proposal(proposal: Tensor | list[list[int]], asked: list[int]) -> tuple[Tensor, list[int]]:
     """A `[B, K]` draft that holds -1 past each row's count, and those counts."""
+    if not isinstance(proposal, Sized):
+        raise TypeError(f"a draft must be lists of token ids or a tensor, not {type(proposal).__name__}")
     if len(proposal) != len(asked):
         raise ValueError(f"the drafter answered for {len(proposal)} rows, but was given {len(asked)}")
     if isinstance(proposal, Tensor):

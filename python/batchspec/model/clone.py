@@ -6,7 +6,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
@@ -29,6 +29,10 @@ def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
             state = twin.__dict__
             state.update(module.__dict__, training=False)
             state.pop("_compiled_call_impl", None)
+            # A forward may replace a tensor, as rescaling RoPE and offloading do.
+            state.update(_parameters=copy.copy(module._parameters), _buffers=copy.copy(module._buffers))
+            if isinstance(module, PreTrainedModel):  # this check would wait for the device
+                state["warn_if_padding_and_no_attention_mask"] = _no_padding
             state["_modules"] = {
                 name: None if child is None else copy_module(child) for name, child in module._modules.items()
             }
@@ -53,6 +57,10 @@ def replaced_forward(model: nn.Module) -> str | None:
             ):
                 return name or type(module).__name__
     return None
+
+
+def _no_padding(input_ids: Any, attention_mask: Any) -> None:
+    """Input without a mask is packed, and a pad id in it is a token like any other."""
 
 
 def _rebind(function: Any, old: nn.Module, new: nn.Module) -> Any:

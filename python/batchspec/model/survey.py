@@ -19,20 +19,24 @@ _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 def unwrap(model: Any) -> Any:
     """The transformers model inside `torch.compile` and PEFT wrappers. Adapters live in its layers."""
-    model = getattr(model, "_orig_mod", model)
-    if (
-        isinstance(model, nn.Module)
-        and not isinstance(model, PreTrainedModel)
-        and hasattr(model, "peft_config")
-    ):
-        for config in model.peft_config.values():
-            per_token = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
-            if not per_token or config.peft_type in ("XLORA", "POLY", "ADAPTION_PROMPT"):
-                raise UnsupportedModelError(f"{type(config).__name__} adapts more than one token at a time")
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model.base_model.model
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"expected a transformers model, not {type(model).__name__}")
-    return model
+    if isinstance(model, PreTrainedModel):
+        return model
+    if "_orig_mod" in getattr(model, "_modules", ()):
+        return unwrap(model._orig_mod)
+    if isinstance(model, nn.Module) and hasattr(model, "peft_config"):
+        return unwrap(model.get_base_model() if hasattr(model, "get_base_model") else model.base_model.model)
+    raise TypeError(f"expected a transformers model, not {type(model).__name__}")
+
+
+def check_adapters(model: Any) -> None:
+    """Refuses the adapters that need their wrapper's forward, and those that are chosen row by row."""
+    for config in (adapters := getattr(model, "peft_config", {})).values():
+        per_token = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
+        if not per_token or config.peft_type in ("XLORA", "POLY", "ADAPTION_PROMPT"):
+            raise UnsupportedModelError(f"{type(config).__name__} adapts more than one token at a time")
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    if adapters and any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
+        raise UnsupportedModelError("adapter_names is not supported, because a decoder regroups the rows")
 
 
 def survey(model: Any) -> ModelFacts:
