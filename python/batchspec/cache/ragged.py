@@ -1,6 +1,7 @@
 """The ragged layout: each row has pages and a length, forwards are packed, and rollback moves nothing."""
 
 import heapq
+import weakref
 from contextlib import nullcontext
 
 import torch
@@ -22,6 +23,7 @@ class RaggedCache(KVCache):
     def __init__(self, packed: PackedModel, meter: Meter) -> None:
         super().__init__(packed.model, meter)
         self._packed = packed
+        self._close = weakref.finalize(self, packed.close)  # a call may be refused before it ever runs
         self._pages: dict[Sequence, list[int]] = {}
         self._free = list(range(packed.num_pages))  # a heap: reusing low pages leaves the rest untouched
 
@@ -31,7 +33,7 @@ class RaggedCache(KVCache):
             heapq.heappush(self._free, page)
 
     def close(self) -> None:
-        self._packed.close()
+        self._close()
 
     @property
     def nbytes(self) -> int:
