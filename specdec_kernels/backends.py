@@ -18,6 +18,7 @@ FAMILIES = {
     "cuda": ("realign",),
 }
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+_TRUE = ("1", "true", "on", "yes", "y")  # as Triton reads its switches
 
 
 def available_backends() -> list[str]:
@@ -27,7 +28,7 @@ def available_backends() -> list[str]:
 
 def device_type(name: str) -> str | None:
     """The kind of device whose tensors a backend takes; None for any."""
-    if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+    if name == "triton" and os.environ.get("TRITON_INTERPRET", "").lower() in _TRUE:
         return "cpu"
     return {"reference": None, "cpu": "cpu"}.get(name, "cuda")
 
@@ -101,6 +102,7 @@ def _best(family: str, device: torch.device, check: bool) -> ModuleType:
             reasons.append(f"backend {name!r} is set to its interpreter")
         elif check and device.type != "cpu" and (failure := self_check(name, family, device)):
             _passed_over.add((name, family, device))
+            _best.cache_clear()  # an earlier capture may have chosen it unchecked
             _warn_once(f"backend {name!r} failed its {family} self-check on {device}: {failure}")
         else:
             return load(name, family)

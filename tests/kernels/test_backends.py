@@ -123,6 +123,21 @@ def test_a_capture_defers_the_self_check(gpu):
     assert choose_twice(GPU) == ("cuda", []) and gpu.checked == ["cuda"]
 
 
+def test_a_later_capture_avoids_what_failed_since_the_first(gpu):
+    gpu.broken, gpu.capturing = {"cuda"}, True
+    assert choose_twice(GPU)[0] == "cuda"
+    for gpu.capturing in (False, True):
+        assert choose_twice(GPU)[0] == "triton"
+
+
+@pytest.mark.parametrize("value", ["1", "true", "ON", "yes", "y"])
+def test_the_interpreter_never_gets_gpu_addresses(gpu, monkeypatch, value):
+    gpu.missing = {"cuda"}
+    monkeypatch.setenv("TRITON_INTERPRET", value)
+    choice, (message,) = choose_twice(GPU)
+    assert choice == "reference" and "interpreter" in message and gpu.checked == []
+
+
 def test_the_self_check_leaves_the_global_generator_alone():
     before = torch.get_rng_state()
     assert backends.self_check("cpu", "realign", CPU) is None
