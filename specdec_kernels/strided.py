@@ -48,6 +48,4 @@ def _geometry(
     if column in (0, size):
         unit = math.gcd(16, offset, row, head, slot, shape[3] * size)
         return unit, Geometry(shape[1], shape[3] * size // unit, row, head, slot, unit)
-    if offset % size:
-        raise ValueError("a tensor with a strided last dimension must be aligned to its element size")
     return size, Geometry(shape[1], shape[3], row, head, slot, column)

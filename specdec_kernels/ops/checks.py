@@ -62,10 +62,12 @@ def _checked_groups(
 ) -> dict[torch.device, list[int]]:
     groups: dict[torch.device, list[int]] = {}
     first = extents[0][1] if extents else ()
-    for i, (_, shape, _, _) in enumerate(extents):
+    for i, (address, shape, strides, itemsize) in enumerate(extents):
         if shape != first and shape[::2] != first[::2]:
             shapes = f"{list(shape)} and {list(first)}"
             raise ValueError(f"kv[{i}] and kv[0] must have the same B and S, but have shapes {shapes}")
+        if address % itemsize and shape[3] > 1 and strides[3] > 1:
+            raise ValueError(f"kv[{i}] has a strided last dimension, so must be aligned to its element size")
         if 0 not in shape:
             groups.setdefault(devices[i], []).append(i)
     for group in groups.values():

@@ -111,8 +111,10 @@ def _realign(kv: list[Tensor], keep: Tensor, width: int, start: int, backend: st
     planner = movers.get(keep.device) or select("auto" if groups else backend, "realign", keep.device)
 
     plan, mask, positions, _ = planner.plan_slots(keep, width, start, None, 0)
+    # Before any move: a copy can fail, and one that follows a move would make the next device wait for it.
+    plans = {device: upload(plan, device) for device in groups}
     for device, tensors in groups.items():
-        movers[device].move_slots(tensors, upload(plan, device), start)
+        movers[device].move_slots(tensors, plans[device], start)
     torch.autograd.graph.increment_version(kv)
     return mask, positions
 

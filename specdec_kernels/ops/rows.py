@@ -55,6 +55,8 @@ def _gather_rows(kv: list[Tensor], index: list[int], backend: str) -> None:
     if not kv:
         return
     rows = kv[0].shape[0]
+    if rows > 2**30:  # the Triton kernel packs both rows of a step into one argument
+        raise ValueError(f"{rows} rows are too many to gather")
     if len(index) > rows:
         raise ValueError(f"cannot gather {len(index)} rows in place in a batch of {rows}")
     if outside := [row for row in index if not 0 <= row < rows]:

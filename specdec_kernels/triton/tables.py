@@ -11,7 +11,7 @@ from specdec_kernels.strided import Geometry, describe
 
 _TAG = 1 << 62 | 1
 _FIELDS = tl.constexpr(7)  # of a geometry's entry: the first tensor that has it, then a `Geometry`
-# Arguments may take 4 KiB, or 512 entries. This is the cache's share: 176 layers with one geometry.
+# Arguments may take 4 KiB, or 512 entries. This is the cache's share: 173 layers with one geometry.
 _MAX_ENTRIES = 360
 
 

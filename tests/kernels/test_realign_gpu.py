@@ -67,6 +67,20 @@ def test_a_graph_replays_with_new_contents(backend):
             assert torch.equal(ours.view(torch.int16).cpu(), theirs.view(torch.int16))
 
 
+def test_a_graph_keeps_the_plan_that_it_took_from_the_host(backend):
+    kv, (keep, _, _, _, *expected) = warm(backend)[4:], inputs(0)
+    spare = twins(expected, "cuda")
+    realign(spare, keep, backend, width=WIDTH, start=START)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        realign(kv, keep, backend, width=WIDTH, start=START)
+    for seed in range(1, 5):  # these would reuse the pinned memory, were it free
+        realign(spare, inputs(seed)[0], backend, width=WIDTH, start=START)
+    graph.replay()
+    realign(expected, keep, "reference", width=WIDTH, start=START)
+    assert_same_memory(kv, expected)
+
+
 def test_kernels_run_on_the_current_stream(backend):
     tensors = warm(backend)
     contents = [tensor.clone() for tensor in tensors]

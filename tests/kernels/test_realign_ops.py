@@ -27,6 +27,10 @@ def assert_refused(call, error, message):
     assert_same_memory(kv, cache())
 
 
+def misaligned():
+    return torch.frombuffer(bytearray(321), dtype=torch.int16, offset=1).view(2, 2, 5, 8)
+
+
 BAD_TENSORS = {
     "not a tensor": (lambda kv: None, TypeError, r"kv\[1\] must be a tensor"),
     "three dimensions": (lambda kv: kv[1][0], ValueError, r"kv\[1\] must have shape \[B, H, S, D\]"),
@@ -40,6 +44,7 @@ BAD_TENSORS = {
     "expanded rows": (lambda kv: kv[1][:1].expand(2, 2, 5, 4), ValueError, r"kv\[1\] is expanded"),
     "expanded heads": (lambda kv: kv[1][:, :1].expand(2, 3, 5, 4), ValueError, "expanded"),
     "sliding": (lambda kv: kv[1].as_strided((2, 2, 5, 4), (40, 20, 2, 1)), ValueError, "overlaps itself"),
+    "misaligned": (lambda kv: misaligned()[..., ::2], ValueError, r"kv\[1\] .* aligned to its element size"),
 }
 
 
@@ -93,6 +98,30 @@ BAD_CALLS = {
 @pytest.mark.parametrize("case", BAD_CALLS)
 def test_bad_calls_are_refused(case):
     assert_refused(*BAD_CALLS[case])
+
+
+def test_a_misaligned_tensor_moves_if_its_slots_are_contiguous():
+    tensor = misaligned().copy_(torch.cat(cache(), dim=3))
+    assert torch.equal(realign([tensor], KEEP).kv[0], torch.cat(realign(cache(), KEEP).kv, dim=3))
+
+
+def test_more_rows_than_a_step_can_number_are_refused():
+    tensor = torch.empty(2**30 + 1, 1, 1, 1, dtype=torch.uint8)  # never touched
+    with pytest.raises(ValueError, match="too many"):
+        gather_rows([tensor], [2**30])
+
+
+def test_no_layer_moves_unless_the_plan_reaches_every_device(monkeypatch):
+    first, second = torch.device("cpu"), torch.device("cpu", 0)
+
+    def upload(plan, device):
+        if device == second:
+            raise torch.OutOfMemoryError("full")
+        return plan
+
+    monkeypatch.setattr("specdec_kernels.ops.realign.by_device", lambda kv: {first: kv[:1], second: kv[1:]})
+    monkeypatch.setattr("specdec_kernels.ops.realign.upload", upload)
+    assert_refused(lambda kv: realign(kv, KEEP), torch.OutOfMemoryError, "full")
 
 
 def test_a_stacked_cache_and_an_iterator_of_rows_are_taken():
