@@ -276,11 +276,11 @@ def test_an_op_that_is_not_invariant_is_refused(function, reason):
     Decoder(tiny(), model, exact=True)
 
 
-@pytest.mark.parametrize("family", EXPERTS)
-def test_experts_that_bypass_the_op_are_refused(family):
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_moe", "grouped_mm"), ("gpt_oss", "batched_mm")])
+def test_experts_that_bypass_the_op_are_refused(family, kind):
     model = models.build(family)
-    model.set_experts_implementation("batched_mm")
-    with pytest.raises(UnsupportedModelError, match=r"exact=True: .*Experts\) calls aten::"):
+    model.set_experts_implementation(kind)
+    with pytest.raises(UnsupportedModelError, match=r"exact=True: .*Experts\) calls .*eager"):
         Decoder(model, exact=True)
 
 

@@ -93,6 +93,8 @@ def test_without_the_mode_the_bits_differ():
 @each_device
 @pytest.mark.parametrize("warper", WARPERS, ids=lambda warper: type(warper).__name__)
 def test_warpers_on_tied_logits(warper, device):
+    if isinstance(warper, generation.EtaLogitsWarper):
+        warper = type(warper)(1e-3, device=device)
     x = rows((19, 3001), torch.bfloat16, device).float()
     together, alone = together_and_alone(lambda scores: warper(None, scores), x)
     assert torch.equal(together, alone)

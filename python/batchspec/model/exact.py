@@ -34,7 +34,10 @@ _ROWWISE: dict[str, Function] = {
 _PRODUCTS: dict[str, Function] = {
     "linear": ops.linear,
     "addmm": ops.addmm,
-    **dict.fromkeys(("matmul", "__matmul__", "mm", "bmm"), ops.matmul),
+    "matmul": ops.matmul,
+    "__matmul__": ops.matmul,
+    "mm": ops.matmul,
+    "bmm": ops.matmul,
 }
 
 

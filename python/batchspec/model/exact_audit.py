@@ -45,7 +45,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 def structure(model: Any) -> object:
     """What an audit rests on. It changes when layers are swapped, quantised, adapted or hooked."""
     layers = [
-        (type(m), *map(type, m._parameters.values()), *m._forward_pre_hooks, *m._forward_hooks)
+        (
+            type(m),
+            vars(m).get("forward"),
+            *map(type, m._parameters.values()),
+            *m._forward_pre_hooks,
+            *m._forward_hooks,
+        )
         for m in model.modules()
     ]
     return layers, getattr(model.config, "_experts_implementation", None)
@@ -84,8 +90,9 @@ def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
     together = forward(range(length), range(length))[:length]
     apart = torch.cat([forward(range(length - 1)), forward(range(length - 1, length))])
     if watch.finding:
-        raise UnsupportedModelError(watch.finding)
-    for _, place in watch.unfilled:
+        hint = '; try experts_implementation="eager"' if "Experts)" in watch.finding else ""
+        raise UnsupportedModelError(watch.finding + hint)
+    for _, place in watch.unfilled.values():
         raise UnsupportedModelError(
             f"{place} runs a kernel of its own, which is not known to be batch-invariant"
         )
@@ -103,7 +110,7 @@ class _Watch(TorchDispatchMode):
         self.paused = False
         self._places: list[str] = []
         # Memory that no op fills is the only trace of a kernel that is launched without torch's dispatcher.
-        self.unfilled: list[tuple[Tensor, str]] = []
+        self.unfilled: dict[int, tuple[Tensor, str]] = {}
 
     def follow(self, place: str, module: nn.Module) -> None:
         call: Callable[..., Any] = module._call_impl
@@ -129,9 +136,10 @@ class _Watch(TorchDispatchMode):
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         result = func(*args, **kwargs)
         if func._schema.is_mutable and isinstance(args[0], Tensor):
-            self.unfilled = [each for each in self.unfilled if not torch._C._is_alias_of(each[0], args[0])]
+            self.unfilled.pop(args[0].untyped_storage().data_ptr(), None)
         if func.overloadpacket.__name__ in _BLANK:
-            self.unfilled += [(result, self._places[-1])] if result.numel() else []
+            if result.nbytes:  # holding the tensor keeps its address from being reused
+                self.unfilled[result.data_ptr()] = result, self._places[-1]
         elif not _is_invariant(func, args, kwargs, result):
             self.finding = f"{self._places[-1]} calls {func.name()}, which is not known to be batch-invariant"
         return result

@@ -120,7 +120,8 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     """A GPU picks its algorithm by the row count, and with it the order of ties."""
     if x.is_cpu:
         return x.topk(k, dim, largest, sorted)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in sort(x, dim, largest)])
+    values, indices = sort(x, dim, largest)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 def layer_norm(x: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:
