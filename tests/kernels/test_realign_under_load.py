@@ -7,6 +7,7 @@ import torch
 
 from specdec_kernels import backends, gather_rows, realign
 from tests.kernels.realign_cases import Cases
+from tests.kernels.realign_suite import compare_accept, compare_realign
 
 pytestmark = pytest.mark.gpu
 
@@ -38,3 +39,10 @@ def test_a_cache_that_fills_the_device(backend, rows, heads, slots, size):
             realign([tensor], keep.cuda(), name, width=slots - 2, start=start)
             gather_rows([tensor], [*range(1, rows), 0], name)
         assert torch.equal(ours, theirs)
+
+
+def test_more_rows_than_a_grid_is_deep(backend):
+    """Only a grid's first dimension can exceed 65535."""
+    cases, rows = Cases(1), 66_000
+    compare_realign(backend, "cuda", [cases.bits((rows, 1, 5, 8))], cases.keep(rows, 5), width=5, start=0)
+    compare_accept(backend, "cuda", cases.logits(rows, 2, 3), cases.integers(0, 3, rows, 2))

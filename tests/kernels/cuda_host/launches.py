@@ -62,6 +62,16 @@ def check_vocabularies_of_many_parts(state):
     assert state.blocks == (3 * 2 + 1) + (3 * 32 + 1)
 
 
+def check_the_first_of_several_rejections_wins(state):
+    """A thread takes every 32nd position, so the first rejection may be any thread's, on any of its turns."""
+    rejections = ([31], [32], [33], [5, 33], [2, 34])
+    logits = Cases(6).logits(len(rejections), 35, 5)
+    draft = logits.argmax(-1)[:, :-1].clone()
+    for row, positions in zip(draft, rejections, strict=True):
+        row[positions] = -1
+    compare_accept("cuda", "cpu", logits, draft)
+
+
 def check_every_error_is_raised(state):
     kv = [Cases(4).bits((2, 1, 11, 8))]
     calls = [
