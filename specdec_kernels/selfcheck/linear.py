@@ -17,5 +17,9 @@ def check(backend: str, device: torch.device) -> None:
     together = linear(x, weight, bias).cpu()
     if not torch.allclose(together, expected, rtol=2e-3, atol=2e-3):
         raise RuntimeError("its output differs from the reference's")
-    if not torch.equal(linear(x[-1:], weight, bias).cpu(), together[-1:]):
+    tall = x.repeat(1 if device.type == "cpu" else 130, 1)  # enough rows for a GPU's largest tiles
+    if not all(
+        torch.equal(linear(rows, weight, bias)[-len(x) :].cpu(), together[-len(rows) :])
+        for rows in (x[-1:], tall)
+    ):
         raise RuntimeError("a row's output depends on the other rows")

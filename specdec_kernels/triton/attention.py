@@ -219,15 +219,14 @@ def _padded(size: int) -> int:
 
 
 def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """Hopper's half-precision tiles were timed on an H200. The others are sized to fit without spills."""
     size = max(padded_dim, padded_value_dim)
     if dtype == torch.float32 or size > 256:
         return Tile(16, padded_value_dim, 16, warps=4 if size <= 128 else 8, stages=2 if size <= 256 else 1)
+    hopper = architecture(device) == "cuda:90"
     if size > 128:
-        warps = 4 if architecture(device).startswith("hip") else 8  # 256 threads on either
-        return Tile(32, padded_value_dim, 32, warps, stages=2)
-    if architecture(device) == "cuda:90":
-        return Tile(64, padded_value_dim, 64, warps=4, stages=3)
-    return Tile(64, padded_value_dim, 32, warps=4, stages=3)
+        return Tile(32, padded_value_dim, 32, warps=4, stages=3 if hopper else 2)
+    return Tile(64, padded_value_dim, 64 if hopper else 32, warps=4, stages=3)
 
 
 def attend(

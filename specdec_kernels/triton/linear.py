@@ -11,6 +11,12 @@ from specdec_kernels.triton.products import Tile, aligned, architecture, dot, na
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the weight's tiles in the L2 cache
 
+# Hopper takes the first tile whose programs all run at once, or else the last. Timed on an H200.
+# Every height is a multiple of 64, below which Triton leaves wgmma for another instruction.
+_MULTIPROCESSORS = 132
+_NARROW_TILES = Tile(64, 64, 128, 4, 6), Tile(128, 64, 128, 8, 4), Tile(256, 64, 64, 8, 4)
+_WIDE_TILES = Tile(64, 128, 128, 4, 4), Tile(128, 128, 64, 8, 5), Tile(128, 128, 64, 4, 3)
+
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
@@ -47,17 +53,28 @@ def _linear_kernel(
         x += STEP
         weight += tl.full((), STEP * STRIDE_K, tl.int64)
     if bias is not None:
-        total += tl.load(bias + column[None, :], has_column, 0.0).to(tl.float32)
+        # Not `+`: after a loop of one step, Triton would move the bias to the start of the sum.
+        total = tl.fma(tl.load(bias + column[None, :], has_column, 0.0).to(tl.float32), 1.0, total)
     result = narrow(total, out.dtype.element_ty)
     tl.store(out + row[:, None] * N + column[None, :], result, has_row & has_column)
 
 
 def _tile(rows: int, weight: Tensor) -> Tile:
+    """The width, and so the instruction, follows from the weight alone. More rows only repeat it."""
     if weight.dtype == torch.float32:
         return Tile(32, 64, 32, warps=4, stages=3)
-    if architecture(weight.device) == "cuda:90":
-        return Tile(64, 64, 128, warps=4, stages=4)
-    return Tile(64, 64, 64, warps=4, stages=3)
+    if architecture(weight.device) != "cuda:90":
+        return Tile(64, 64, 64, warps=4, stages=3)
+    columns = weight.shape[0]
+    tiles = _WIDE_TILES if columns >= 8192 else _NARROW_TILES
+    for tile in tiles:
+        if rows <= tiles[0].rows or _programs(rows, columns, tile) <= _MULTIPROCESSORS:
+            break
+    return tile
+
+
+def _programs(rows: int, columns: int, tile: Tile) -> int:
+    return -(-rows // tile.rows) * -(-columns // tile.columns)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -65,9 +82,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty((*x.shape[:-1], columns))
     if rows and columns:
         tile = _tile(rows, weight)
-        programs = -(-rows // tile.rows) * -(-columns // tile.columns)
         with torch.cuda.device_of(x):
-            _linear_kernel[(programs,)](
+            _linear_kernel[(_programs(rows, columns, tile),)](
                 *(aligned(x), weight, bias, out, rows, columns, terms, *weight.stride()),
                 *(tile.rows, tile.columns, tile.step),
                 num_warps=tile.warps,
@@ -78,5 +94,5 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def is_faster(rows: int, weight: Tensor) -> bool:
-    """Whether `linear` is known to beat `F.linear` at this size."""
+    """Never: on an H200 it beats cuBLAS by a tenth at best, and takes twice as long to launch."""
     return False

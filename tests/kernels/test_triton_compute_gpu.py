@@ -1,11 +1,11 @@
-"""What only a GPU can show of the Triton attention and linear kernels: graphs, streams and real sizes."""
+"""What only a GPU can show of the Triton attention and linear kernels: graphs and real sizes."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from specdec_kernels import RaggedBatch, linear, ragged_attention
+from specdec_kernels import RaggedBatch, backends, linear, ragged_attention
 
 pytestmark = pytest.mark.gpu
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -19,6 +19,11 @@ def random(dtype, *shapes):
 def attention_inputs(dtype, tokens, pages, query_heads, heads, dim):
     page = (pages, heads, RaggedBatch.PAGE_SIZE, dim)
     return random(dtype, (tokens, query_heads, dim), *[(tokens, heads, dim)] * 2, page, page)
+
+
+@pytest.mark.parametrize("family", ["attention", "linear"])
+def test_self_check(family):
+    assert backends.self_check("triton", family, torch.device("cuda", 0)) is None
 
 
 def test_a_graph_of_attention_follows_its_table():
@@ -104,6 +109,8 @@ def test_attention_of_a_long_row_is_the_same_in_chunks_and_in_company(
         (12288, 4096, False),
         (151936, 1024, False),
         (2304, 768, True),
+        (4096, 96, False),
+        (8200, 131, True),
     ],
 )
 def test_a_row_of_a_real_layer_is_the_same_in_any_batch(dtype, columns, terms, transposed):

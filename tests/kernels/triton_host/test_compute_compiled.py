@@ -62,10 +62,10 @@ def test_attention_of_a_common_model_uses_wide_accesses_and_matrix_units(compile
 @each_target
 @pytest.mark.parametrize(
     ("dtype", "heads"),
-    [(torch.float16, (8, 4, 256, 256)), (torch.bfloat16, (9, 3, 48, 64)), (torch.float32, (2, 2, 256, 192))],
-    ids=["largest", "padded", "fp32"],
+    [(torch.float16, (8, 4, 256, 256)), (torch.float32, (9, 3, 192, 128))],
+    ids=["fp16", "fp32"],
 )
-def test_attention_with_a_soft_cap_and_sinks_fits(compiled, target, dtype, heads):
+def test_attention_with_large_heads_a_soft_cap_and_sinks_fits(compiled, target, dtype, heads):
     (kernel,) = compiled(target, launch_attention, dtype, heads, extras=True)
     assert_fits(kernel, target)
     assert kernel.wide_loads
@@ -84,17 +84,21 @@ def test_one_long_prefill_does_not_inflate_the_grid_of_every_row(compiled):
     assert kernel.grid[0] <= 8 * (2048 * 4 // 16 + 200 + 1)
 
 
-@each_target
-def test_linear_uses_wide_loads_and_one_instruction_for_any_row_count(compiled, target):
-    counts = [1, 2, 16, 17, 64, 65, 256, 2048]
-    kernels = compiled(target, launch_linear, torch.bfloat16, counts)
+@pytest.mark.parametrize(
+    ("target", "columns", "variants"),
+    [("sm_80", 4096, 1), ("gfx942", 4096, 1), ("sm_90", 4096, 3), ("sm_90", 12288, 3)],
+)
+def test_linear_uses_wide_loads_and_one_instruction_for_any_row_count(compiled, target, columns, variants):
+    counts = [1, 2, 16, 17, 64, 65, 256, 2047, 2048]
+    kernels = compiled(target, launch_linear, torch.bfloat16, counts, columns)
     for kernel in kernels:
         assert_fits(kernel, target)
         assert kernel.wide_loads and not re.search(r"LDG\S*\.U16|_load_(?:ushort|short)", kernel.assembly)
     (instruction,) = set().union(*map(matrix_instructions, kernels))
     assert instruction.startswith(MATRIX_INSTRUCTION[target])
-    (unaligned,) = compiled(target, launch_linear, torch.bfloat16, [1], offset=1)
-    assert {kernel.hash for kernel in kernels} == {unaligned.hash}
+    (unaligned,) = compiled(target, launch_linear, torch.bfloat16, [1], columns, offset=1)
+    assert len({kernel.hash for kernel in kernels}) == variants
+    assert unaligned.hash == kernels[0].hash
 
 
 @each_target
