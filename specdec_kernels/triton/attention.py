@@ -222,7 +222,7 @@ def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: to
     """Hopper's half-precision tiles were timed on an H200. The others are sized to fit without spills."""
     size = max(padded_dim, padded_value_dim)
     if dtype == torch.float32 or size > 256:
-        return Tile(16, padded_value_dim, 16, warps=4 if size <= 128 else 8, stages=2 if size <= 256 else 1)
+        return Tile(16, padded_value_dim, 16, warps=4, stages=2 if size <= 256 else 1)
     hopper = architecture(device) == "cuda:90"
     if size > 128:
         return Tile(32, padded_value_dim, 32, warps=4, stages=3 if hopper else 2)

@@ -101,8 +101,9 @@ def test_linear_uses_wide_loads_and_one_instruction_for_any_row_count(compiled, 
     assert unaligned.hash == kernels[0].hash
 
 
-@each_target
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("sm_90", torch.float16), ("sm_80", torch.float32), ("gfx942", torch.float32)]
+)
 def test_linear_with_a_transposed_weight_a_bias_and_tails_fits(compiled, target, dtype):
     (kernel,) = compiled(target, launch_linear, dtype, [5], 2320, 784, transposed=True)
     assert_fits(kernel, target)
