@@ -47,4 +47,4 @@ def _most_rows(dtype: torch.dtype, transposed: bool) -> float:
         return 8 if transposed else 32
     if dtype == torch.bfloat16 and transposed and PATHS[BEST_PATH] == "avx512_bf16":
         return 32  # ours widens such weights to fp32, at half the peak
-    return math.inf
+    return math.inf  # in bf16, oneDNN draws level at about 160 rows

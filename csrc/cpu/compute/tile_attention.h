@@ -40,7 +40,7 @@ class BlockAttention {
   Index positions_[kMostQueries];
 
   // The page that comes next, of this block or the following one. It is prefetched a few slots at a time, at
-  // every stage of the work on the current page.
+  // every stage of the work on the current page, in rough proportion to the stage's length.
   const T* next_keys_ = nullptr;
   const T* next_values_ = nullptr;
   Index next_slots_ = 0;
