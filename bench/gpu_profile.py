@@ -40,8 +40,8 @@ SHAPES = {
 }
 # Compilation goes last, since it alone may use up the time.
 PLAN = [
-    "8 generate eqspec-4@cuda exspec-4@cuda eqspec-4@triton exspec-4@triton ragged-0 ragged-4 default exact",
-    "1 generate eqspec-4@cuda exspec-4@cuda eqspec-4@triton exspec-4@triton ragged-0 ragged-4 default exact",
+    "8 generate eqspec-4@cuda exspec-4@triton ragged-0 default exact",
+    "1 generate default",
     "8 compile",
     "1 compile",
 ]
@@ -99,7 +99,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--max-new-tokens", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--time-limit", type=int, default=90, help="in seconds, after imports; 0 for none")
+    parser.add_argument("--time-limit", type=int, default=170, help="in seconds, after imports; 0 for none")
     args = parser.parse_args(argv)
     plan = measure.parse_plan(
         parser, args.batch or [line.split() for line in (QUICK_PLAN if args.quick else PLAN)]

@@ -32,8 +32,8 @@ def _results(backend: str, device: torch.device) -> Iterator[tuple[str, tuple[Te
     yield "gather_rows", tuple(kv)
     yield "rebuild", rebuild(random(3, 320), keep, 7, backend, width=312)
 
-    logits = random(3, 3, 2000).cpu().bfloat16()  # rounding makes ties
-    logits[1, 1, 1500] = torch.nan
+    logits = random(3, 3, 20000).cpu().bfloat16()  # rounding makes ties, also between blocks
+    logits[1, 1, 15000] = torch.nan
     draft = logits.argmax(-1)[:, :2]
     draft[1, 1] = draft[2, 0] = -1
     yield "accept", accept(logits.to(device), draft.to(device), backend)
