@@ -73,13 +73,13 @@ def plan_stages(directory: Path, rehearse: bool, quick: bool) -> dict[str, Stage
     junit, machine = directory / "tests.xml", directory / "environment.json"
     tests = [*python, "pytest", "-q", "-m", "gpu", "--tb=short", "--durations=10", f"--junitxml={junit}"]
     if importlib.util.find_spec("xdist") and not rehearse:
-        tests += ["-n", str(max(1, min(8, (os.cpu_count() or 1) - 2)))]
+        tests += ["-n", str(max(1, min(14, (os.cpu_count() or 1) - 2)))]
     build = {} if rehearse else {"BATCHSPEC_CUDA": "1", "TORCH_CUDA_ARCH_LIST": device_architectures()}
     describe = "import sys, bench.report; bench.report.write(sys.argv[1], {})"
     return {
         "build": Stage([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], 150, build),
         "environment": Stage([sys.executable, "-c", describe, str(machine)], 60, results=machine),
-        "tests": Stage(tests, 200, {"OMP_NUM_THREADS": "2"}, junit),
+        "tests": Stage(tests, 200, {"OMP_NUM_THREADS": "1"}, junit),
         "memcheck": sanitize("memcheck"),
         "racecheck": sanitize("racecheck"),
         "kernels": benchmark("kernels", 100),
