@@ -5,7 +5,10 @@ Only the CUDA graphs, which are cheap to record, are made per shape.
 """
 
 import functools
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -23,10 +26,11 @@ from specdec_kernels.transfer import upload
 
 _STEADY = 16  # the most new tokens of a row in a steady forward
 _WIDTH = 64  # columns of the page table, at least
+_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 def fingerprint(model: nn.Module) -> int:
-    """Changes when weights are replaced or a module's settings are, as by a switch of adapter."""
+    """Changes with the weights' addresses, the hooks or a module's settings, as by a switch of adapter."""
     plain, standard = (bool, int, float, str, list, dict), vars(nn.Module())
     settings = [
         (name, repr(value))
@@ -35,7 +39,10 @@ def fingerprint(model: nn.Module) -> int:
         if type(value) in plain and name not in standard
     ]
     weights = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
-    return hash((*settings, *weights, *map(id, model.modules())))
+    hooks = [
+        key for module in model.modules() for key in (*module._forward_pre_hooks, *module._forward_hooks)
+    ]
+    return hash((*settings, *weights, *hooks, *map(id, model.modules())))
 
 
 @dataclass
@@ -66,14 +73,18 @@ class CompiledModel(PackedModel):
         self._steady_module = steady_module
         self._put_back = put_back
         self._buckets: dict[tuple[int, int], _Bucket] = {}
-        self._graphs = self._devices == {model.device} and model.device.type == "cuda"
-        self._pool: Any = None
+        devices = self._devices | {weight.device for weight in module.parameters()}
+        # RoPE with a threshold reads the largest position on the host, which a capture forbids.
+        self._graphs = (
+            devices == {model.device} and model.device.type == "cuda" and not model.rope_limits_length
+        )
+        # One for good, since cuBLAS never frees the workspace that it takes for each stream.
+        self._stream = torch.cuda.Stream(model.device) if self._graphs else None
         if fuse:
             _compile_layers(steady_module, len(model.attention))
 
     def grow(self, num_pages: int) -> None:
         self._buckets.clear()  # the graphs hold the old addresses
-        self._pool = None
         super().grow(max(num_pages, 2))  # sizes 0 and 1 would each be compiled apart
 
     def close(self) -> None:
@@ -94,7 +105,10 @@ class CompiledModel(PackedModel):
         for device, persistent in bucket.batches.items():
             persistent.table.copy_(upload(table, device))
 
-        run = functools.partial(self._logits, self._steady_module, *bucket.inputs, bucket.batches)
+        all_ids, all_positions, all_picks = bucket.inputs
+        run = functools.partial(
+            self._logits, self._steady_module, all_ids, all_positions, all_picks, bucket.batches
+        )
         if not self._graphs:
             return run()[: len(picks)]
         if bucket.graph is None:
@@ -118,17 +132,28 @@ class CompiledModel(PackedModel):
     def _record(self, run: Callable[[], Tensor]) -> tuple[Tensor, torch.cuda.CUDAGraph]:
         """`torch.cuda.graph` would also empty the allocator's cache, which is the caller's too."""
         run()  # compiles and loads what capture cannot. Writing the same keys and values again is harmless.
-        with torch.cuda.device(self.model.device):
+        # A pool dies with its last graph, such as one whose capture failed, and cannot be named again.
+        pool = next((bucket.graph.pool() for bucket in self._buckets.values() if bucket.graph), None)
+        with _undisturbed(), torch.cuda.device(self.model.device), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
-            if self._pool is None:
-                self._pool = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            pool, stream = self._pool
-            with torch.cuda.stream(stream):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    return run(), graph
-                finally:
-                    graph.capture_end()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                return run(), graph
+            finally:
+                graph.capture_end()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A capture fails if the garbage collector destroys a graph meanwhile, such as a dropped decoder's."""
+    with _CAPTURING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def _call_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
