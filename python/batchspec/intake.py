@@ -178,7 +178,7 @@ def _max_length(prompt: int, settings: dict[str, Any], facts: ModelFacts) -> int
         length = max(min(prompt + _DEFAULT_NEW_TOKENS, context), prompt + 1)
     if length > facts.max_length:
         sizes = f"its {prompt} tokens and {length - prompt} new ones"
-        if facts.rope_limits_length:
-            raise UnsupportedModelError(f"{sizes} pass position {context}, where the model's RoPE rescales")
+        if facts.past_max_length:
+            raise UnsupportedModelError(f"{sizes} pass position {context}, where {facts.past_max_length}")
         raise ValueError(f"{sizes} do not fit in the model's context of {context}")
     return length

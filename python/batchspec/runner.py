@@ -22,7 +22,7 @@ from batchspec.model.exact_audit import audit, structure
 from batchspec.model.facts import ModelFacts
 from batchspec.model.linears import use_linear_op
 from batchspec.model.packed import RAGGED, PackedModel
-from batchspec.model.survey import check_adapters, noise, survey, survey_attention, unwrap
+from batchspec.model.survey import check_adapters, check_logits, survey, survey_attention, unwrap
 from batchspec.modes import autocast_dtypes, decoding
 from batchspec.sequence import Sequence
 from batchspec.stats import Meter
@@ -182,13 +182,6 @@ class _Trial:
         cache.roll_back(row)
         first, draft = len(row.tokens) - 1, tokens[len(row.tokens) : -4]
         drafts = torch.tensor([draft, draft], dtype=torch.int64)
-        found = cache.forward([other, row], drafts, [0, len(draft)], every_position=True)[1].float()
+        found = cache.forward([other, row], drafts, [0, len(draft)], every_position=True)[1]
         cache.close()
-
-        expected = self._expected[first:].float()
-        expected = expected - expected.mean(-1, keepdim=True)
-        errors = (found - found.mean(-1, keepdim=True) - expected).norm(dim=-1) / expected.norm(dim=-1)
-        # The median, because rounding can send a single token to another expert.
-        error = errors.nan_to_num(0.0 if torch.equal(found, self._expected[first:].float()) else 1.0).median()
-        if error > max(noise(part.dtype) for part in (*self.module.parameters(), *self.facts.aligned_heads)):
-            raise UnsupportedModelError(f"in a batch its logits differ from a plain forward's by {error:.2%}")
+        check_logits("in a batch", found, self._expected[first:], self.facts, self.module)

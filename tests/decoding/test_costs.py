@@ -1,5 +1,6 @@
 """What decoding computes, moves and holds, counted in tokens and bytes."""
 
+import itertools
 import json
 import random
 import re
@@ -135,13 +136,12 @@ def test_random_workloads_never_read_unused_memory(mode, seed, poisoned):
 def test_a_rectangle_that_drifts_to_the_end_of_its_buffer_moves_back(poisoned, monkeypatch):
     rows, starts, realign = PROMPTS[:3], [], rectangle.realign
     monkeypatch.setattr(rectangle, "realign", lambda *a, **k: starts.append(k["start"]) or realign(*a, **k))
-    wanted, turn = expected(target(), rows, max_new_tokens=120), iter(range(10**6))
-    # In each round another pair of rows takes the whole draft, so the right edge outruns every row.
-    decoder = make(
-        drafter=Scripted(wanted, lambda row: 7 * (next(turn) % 4 < 2)), layout="aligned", num_draft_tokens=7
-    )
-    assert_stock(decoder, rows, max_new_tokens=120)
-    assert max(starts) > 0
+    wanted = expected(target(), rows, max_new_tokens=247)
+    # The rows take turns to have their draft rejected, so the right edge outruns each of them.
+    drafter = Scripted(wanted, lambda row: 0 if decoder.stats.rounds % 3 == row.index else 7)
+    decoder = make(drafter=drafter, layout="aligned", num_draft_tokens=7)
+    assert_stock(decoder, rows, max_new_tokens=247)
+    assert any(before > 32 and not after for before, after in itertools.pairwise(starts))
 
 
 @every_mode

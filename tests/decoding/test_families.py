@@ -147,14 +147,27 @@ def test_a_model_whose_rows_affect_each_other_is_refused():
         Decoder(model)
 
 
-def test_a_model_that_fails_on_a_batch_is_refused_with_its_error():
-    def one_row_of_three(module, args):
-        if args[0].shape[:2] != (1, 3):
-            raise IndexError("only one row")
+def test_a_model_that_treats_a_lone_token_differently_is_refused():
+    model = build()
+    model.model.norm.register_forward_hook(lambda module, args, out: -out if out.shape[1] == 1 else out)
+    with pytest.raises(UnsupportedModelError, match="lone token"):
+        Decoder(model)
+
+
+def test_positions_that_come_from_the_length_of_the_cache_are_refused():
+    model = build("bart", decoder_layers=2, decoder_attention_heads=4, decoder_ffn_dim=8).bfloat16()
+    with pytest.raises(UnsupportedModelError, match="takes no position_ids"):
+        Decoder(model)
+
+
+def test_a_model_that_fails_its_trial_is_refused_with_its_error():
+    def short_input_only(module, args):
+        if args[0].shape[1] > 3:
+            raise IndexError("too long")
 
     model = build()
-    model.model.norm.register_forward_pre_hook(one_row_of_three)
-    with pytest.raises(UnsupportedModelError, match="only one row"):
+    model.model.norm.register_forward_pre_hook(short_input_only)
+    with pytest.raises(UnsupportedModelError, match="too long"):
         Decoder(model)
 
 
@@ -174,6 +187,15 @@ def test_rescaling_rope_is_served_up_to_its_threshold_and_refused_past_it(layout
     decoder = make(model, layout=layout, num_draft_tokens=6)
     assert_stock(decoder, max_length=25)
     with pytest.raises(UnsupportedModelError, match=r"prompt 3: .* position 24, where the model's RoPE"):
+        decoder.generate(PROMPTS, max_new_tokens=12)
+
+
+@every_layout
+def test_a_window_that_only_the_stock_cache_applies_is_served_until_it_would_slide(layout):
+    """Llama's mask ignores `sliding_window`, but a config that has one makes `generate` drop old keys."""
+    decoder = make(target(sliding_window=24), layout=layout)
+    assert_stock(decoder, max_length=25)
+    with pytest.raises(UnsupportedModelError, match=r"prompt 3: .* position 24, where .* cache slides"):
         decoder.generate(PROMPTS, max_new_tokens=12)
 
 

@@ -15,7 +15,7 @@ from tests.decoding.support import every_mode, expected
 pytestmark = pytest.mark.hub
 
 QUESTIONS = [
-    "Reply with one word: what is the capital of France?",
+    "What is the capital of France?",
     "Écris « bonjour » en japonais.",
     "Write a Python function that adds two numbers, and explain in a sentence how it works.",
 ]

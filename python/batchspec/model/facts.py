@@ -37,9 +37,7 @@ class ModelFacts:
     device: torch.device  # of the embeddings
     vocab_size: int
     max_length: int  # of a sequence, whose last token is never fed
-    rope_limits_length: (
-        bool  # whether that is a threshold of its RoPE, short of which it is decoded correctly
-    )
+    past_max_length: str | None  # what goes wrong there, unless that is simply the end of its context
     keywords: frozenset[str]  # of `forward`
     drops_softcap: bool  # SDPA does, and the model's own attention defines the right output
     aligned_heads: tuple[Heads, ...] = ()  # each layer's keys, then its values

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import DynamicCache, PreTrainedModel
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.attention import SURVEY, Survey
@@ -45,7 +45,8 @@ def survey(model: Any) -> ModelFacts:
         raise UnsupportedModelError("it is an encoder-decoder model")
     if not model.can_generate():
         raise UnsupportedModelError("it has no language modelling head")
-    kinds = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
+    layers = DynamicCache(config=model.config).layers
+    kinds = {type(layer).__name__ for layer in layers}
     keywords = frozenset(inspect.signature(type(model).forward).parameters)
     if getattr(model, "_is_stateful", False) or not kinds.issubset(_PLAIN_LAYERS):
         raise UnsupportedModelError("it keeps recurrent or other state that cannot be rolled back")
@@ -53,6 +54,9 @@ def survey(model: Any) -> ModelFacts:
         raise UnsupportedModelError("it takes no KV cache")
 
     config, embeddings = model.config.get_text_config(decoder=True), model.get_input_embeddings()
+    tables = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
+    if "position_ids" not in keywords and len(tables) > 1:  # half precision could hide this from a trial
+        raise UnsupportedModelError("it embeds positions, but takes no position_ids to give each row its own")
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     threshold = _rope_threshold(config)
     device = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
@@ -60,10 +64,17 @@ def survey(model: Any) -> ModelFacts:
         device=embeddings.weight.device if device is None else torch.empty(0, device=device).device,
         vocab_size=embeddings.weight.shape[0],
         max_length=(threshold or context or sys.maxsize) + 1,
-        rope_limits_length=threshold is not None,
+        past_max_length="the model's RoPE rescales" if threshold else None,
         keywords=keywords,
         drops_softcap=config._attn_implementation == "sdpa",
     )
+    window = min(
+        (layer.sliding_window for layer in layers if hasattr(layer, "sliding_window")), default=sys.maxsize
+    )
+    if window + 1 < facts.max_length and not _masks_a_window(facts, model):
+        # Stock `generate` then attends to the whole of a prompt, but to a window of the answer.
+        reason = "the model's own cache slides but its attention mask does not"
+        facts = replace(facts, max_length=window + 1, past_max_length=reason)
     return replace(facts, aligned_heads=_aligned_heads(facts, clone(model)))
 
 
@@ -93,6 +104,21 @@ def _rope_threshold(config: Any) -> int | None:
     return min(thresholds, default=None)
 
 
+def _masks_a_window(facts: ModelFacts, model: nn.Module) -> bool:
+    """Whether the size of the window in its config makes any difference to a forward without a cache."""
+    ids, module, logits = torch.arange(3, device=facts.device)[None], clone(model, "eager"), []
+    for size in (1, 3):
+        for part in module.modules():
+            settings = vars(part.config) if isinstance(vars(part).get("config"), PreTrainedConfig) else {}
+            settings |= {
+                name: size for name in ("sliding_window", "attention_chunk_size") if settings.get(name)
+            }
+        logits.append(
+            facts.logits(module, input_ids=ids, attention_mask=torch.ones_like(ids), logits_to_keep=1)
+        )
+    return not torch.equal(*logits)
+
+
 class _Witness(DynamicCache):
     """Records what is cached, and overstates its length to the layers by `excess`."""
 
@@ -111,10 +137,11 @@ class _Witness(DynamicCache):
 
 
 def _aligned_heads(facts: ModelFacts, module: nn.Module) -> tuple[Heads, ...]:
-    ids = torch.arange(3, device=facts.device)[None] % facts.vocab_size
+    positions = torch.arange(3, device=facts.device).repeat(3, 1)
+    ids = torch.arange(3, 12, device=facts.device).view(3, 3) % facts.vocab_size
     inputs = {
         "input_ids": ids,
-        "position_ids": ids,
+        "position_ids": positions,
         "attention_mask": torch.ones_like(ids),
         "logits_to_keep": 1,
     }
@@ -127,7 +154,23 @@ def _aligned_heads(facts: ModelFacts, module: nn.Module) -> tuple[Heads, ...]:
     tuned = any(getattr(m, "attn_temperature_tuning", False) and not m.use_rope for m in module.modules())
     if tuned or not torch.allclose(logits, misled, rtol=0, atol=noise(logits.dtype) * logits.std().item()):
         raise UnsupportedModelError("its layers read the length of the cache, which differs in a batch")
-    return tuple(heads for _, *pair in honest.seen for heads in pair)
+    found = tuple(heads for _, *pair in honest.seen for heads in pair)
+    # `generate` feeds a token at a time, for which a model may have a path of its own.
+    honest.crop(-1)
+    inputs |= {"input_ids": ids[:, 2:], "position_ids": positions[:, 2:]}
+    alone = facts.logits(module, honest, **inputs)
+    check_logits("for a lone token", alone[:, -1], logits[:, -1], replace(facts, aligned_heads=found), module)
+    return found
+
+
+def check_logits(case: str, found: Tensor, expected: Tensor, facts: ModelFacts, module: nn.Module) -> None:
+    """Refuses the model if two sets of `[N, V]` logits differ by more than rounding explains."""
+    found, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (found, expected))
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # The median, because rounding can send a single token to another expert.
+    error = errors.nan_to_num(0.0 if torch.equal(found, expected) else 1.0).median()
+    if error > max(noise(part.dtype) for part in (*module.parameters(), *facts.aligned_heads)):
+        raise UnsupportedModelError(f"{case} its logits differ from a plain forward's by {error:.2%}")
 
 
 def noise(dtype: torch.dtype) -> float:
