@@ -184,7 +184,9 @@ class Decoder:
                 except (ValueError, TypeError) as error:
                     refused.append((index, error))
                     rows = []
-                yield from rows or [None]
+                yield from rows
+                if not rows:
+                    yield None
 
         def outcomes() -> Iterator[tuple[int, Result | ValueError | TypeError]]:
             with closing(call.run(source())) as rounds:
