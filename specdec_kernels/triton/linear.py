@@ -49,7 +49,12 @@ def _linear_kernel(
         if K % STEP:
             x_mask &= term[None, :] < K - start
             weight_mask &= term[:, None] < K - start
-        total = dot(tl.load(x, x_mask, 0.0), tl.load(weight, weight_mask, 0.0), total)
+        terms, factors = tl.load(x, x_mask, 0.0), tl.load(weight, weight_mask, 0.0)
+        if terms.dtype == tl.float32:
+            # One chain of K roundings is less accurate than cuBLAS. Triton would undo a `+` of short chains.
+            total = tl.fma(dot(terms, factors, tl.zeros((ROWS, COLUMNS), tl.float32)), 1.0, total)
+        else:
+            total = dot(terms, factors, total)
         x += STEP
         weight += tl.full((), STEP * STRIDE_K, tl.int64)
     if bias is not None:
@@ -62,7 +67,7 @@ def _linear_kernel(
 def _tile(rows: int, weight: Tensor) -> Tile:
     """The width, and so the instruction, follows from the weight alone. More rows only repeat it."""
     if weight.dtype == torch.float32:
-        return Tile(32, 64, 32, warps=4, stages=3)
+        return Tile(32, 64, 16, warps=4, stages=3)
     if architecture(weight.device) != "cuda:90":
         return Tile(64, 64, 64, warps=4, stages=3)
     columns = weight.shape[0]

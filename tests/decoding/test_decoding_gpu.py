@@ -82,7 +82,8 @@ def test_layers_split_across_devices(layout, second):
 
 @every_layout
 def test_the_hook_and_logprobs(layout):
-    decoder, model = gpu_decoder(layout=layout), on_gpu(target())
+    decoder = gpu_decoder(layout=layout)
+    model = decoder.target
     inputs = {name: tensor.cuda() for name, tensor in left_padded(PROMPTS).items()}
     settings = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_scores": True}
     stock = model.generate(**inputs, **settings)
