@@ -1,6 +1,5 @@
 """A model as a decoder holds it: checked once, then given a fresh cache for each call."""
 
-import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import KVCache
@@ -21,11 +20,12 @@ from batchspec.model.exact import Invariant, run_under
 from batchspec.model.exact_audit import audit, structure
 from batchspec.model.facts import ModelFacts
 from batchspec.model.linears import use_linear_op
+from batchspec.model.norms import fuse_norms
 from batchspec.model.packed import RAGGED, PackedModel
-from batchspec.model.survey import check_adapters, check_logits, survey, survey_attention, unwrap
+from batchspec.model.survey import check_adapters, survey, survey_attention, unwrap
 from batchspec.modes import autocast_dtypes, decoding
-from batchspec.sequence import Sequence
 from batchspec.stats import Meter
+from batchspec.trial import Trial
 from specdec_kernels.backends import FAMILIES, load, select
 
 
@@ -87,6 +87,7 @@ class Runner:
         module = clone(self.module, FOLDED if folds else None)
         if not autocast_dtypes():
             use_linear_op(module, self._compute, always=False)
+            fuse_norms(module)
         return AlignedCache(facts, module, self.backend, meter)
 
     def _ragged(self, facts: ModelFacts, meter: Meter) -> KVCache:
@@ -97,13 +98,15 @@ class Runner:
         use_linear_op(module, self._compute, self.exact, rows)
         if self.exact:
             run_under(Invariant(self._compute), module)
+        elif rows is None:  # the compiler fuses more
+            fuse_norms(module)
         return module
 
     def _compiled(self, facts: ModelFacts) -> CompiledModel:
         """One that no other call is using. It outlives the call, unless the model has changed since."""
         current = fingerprint(self.module)
         with self._lock:
-            self._spares = [spare for spare in self._spares if spare.fingerprint == current]
+            self._spares = [s for s in self._spares if s.fingerprint == current and s.model is facts]
             if self._spares:
                 return self._spares.pop()
         copies = self._packed_copy(), self._packed_copy(rows=8)
@@ -118,7 +121,7 @@ class Runner:
         with _refusing():
             facts = survey(self.module)
         select(self.backend, "realign", facts.device)
-        trial = _Trial(facts, self.module)
+        trial = Trial(facts, self.module)
         try:
             if self.layout == "aligned":
                 raise UnsupportedModelError("the aligned layout was asked for")
@@ -152,36 +155,3 @@ def _refusing() -> Iterator[None]:
         raise
     except Exception as error:
         raise UnsupportedModelError(f"it raises {error!r}") from error
-
-
-@dataclass
-class _Trial:
-    """Two uneven rows, a rejected draft and a second round, against a plain forward of one row alone."""
-
-    facts: ModelFacts
-    module: Any
-
-    @functools.cached_property
-    def _tokens(self) -> list[int]:
-        count = min(12, self.facts.max_length - 1)
-        return [(self.facts.vocab_size // 3 + 7 * i) % self.facts.vocab_size for i in range(count)]
-
-    @functools.cached_property
-    def _expected(self) -> Tensor:
-        ids = torch.tensor([self._tokens[:-4]], device=self.facts.device)
-        return self.facts.logits(clone(self.module), input_ids=ids, attention_mask=torch.ones_like(ids))[0]
-
-    def run(self, cache: KVCache) -> None:
-        tokens, limit = self._tokens, self.facts.max_length
-        other = Sequence(0, tokens[::-1][:-3], 1, min(limit, 16))
-        row = Sequence(1, tokens[:-9] or tokens[:1], 1, min(limit, 16))
-        cache.reserve([other, row])
-        cache.forward([other, row], torch.tensor([[0, 0], [0, 0]]), [1, 2], every_position=True)
-        other.tokens += [0, 0]
-        row.tokens.append(tokens[len(row.tokens)])
-        cache.roll_back(row)
-        first, draft = len(row.tokens) - 1, tokens[len(row.tokens) : -4]
-        drafts = torch.tensor([draft, draft], dtype=torch.int64)
-        found = cache.forward([other, row], drafts, [0, len(draft)], every_position=True)[1]
-        cache.close()
-        check_logits("in a batch", found, self._expected[first:], self.facts, self.module)

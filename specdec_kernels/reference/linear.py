@@ -11,3 +11,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for column in range(weight.shape[1]):
         total += x[..., column, None].float() * weight[:, column].float()
     return (total if bias is None else total + bias.float()).to(x.dtype)
+
+
+def is_faster(rows: int, weight: Tensor) -> bool:
+    """Whether `linear` should beat `F.linear`, for so many rows of input."""
+    return False

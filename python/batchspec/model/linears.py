@@ -1,6 +1,8 @@
 """Routes the linear layers of a module copy through the batch-invariant op."""
 
+import functools
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -32,23 +34,31 @@ def use_linear_op(copy: nn.Module, backend: str, always: bool, rows: int | None 
         name = "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
         if weight is None or (name == "forward" and name in module.__dict__):
             continue
-        is_faster = None if always else getattr(select(backend, "linear", weight.device), "is_faster", _never)
-        if is_faster is not None and rows is not None:
-            is_faster = None if is_faster(rows, weight) else _never
-        if is_faster is not _never:
-            module.__dict__[name] = _forward(weight, module._parameters["bias"], backend, is_faster)
+        bias, kernels = module._parameters["bias"], select(backend, "linear", weight.device)
+        if always or (rows is not None and kernels.is_faster(rows, weight)):
+            module.__dict__[name] = _through_op(weight, bias, backend)
+        elif rows is None and kernels.is_faster(1, weight) and _is_plain(bias, weight):
+            module.__dict__[name] = _where_faster(weight, bias, kernels)
 
 
-def _never(rows: int, weight: Tensor) -> bool:
-    return False
+def _through_op(weight: Tensor, bias: Tensor | None, backend: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: linear(x, weight, bias, backend)
 
 
-def _forward(
-    weight: Tensor, bias: Tensor | None, backend: str, is_faster: Callable[[int, Tensor], bool] | None
-) -> Callable[[Tensor], Tensor]:
+def _is_plain(bias: Tensor | None, weight: Tensor) -> bool:
+    wanted = (weight.shape[:1], (1,), weight.dtype, weight.device)
+    return bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device) == wanted
+
+
+def _where_faster(weight: Tensor, bias: Tensor | None, kernels: ModuleType) -> Callable[[Tensor], Tensor]:
+    """Calls the kernel itself. Going through the op would add a tenth to a small model's forward."""
+    wanted = depth, _, _ = weight.shape[1], weight.dtype, weight.device
+    run, is_faster = kernels.linear, functools.cache(lambda rows: kernels.is_faster(rows, weight))
+
     def forward(x: Tensor) -> Tensor:
-        if is_faster is None or (x.dtype == weight.dtype and is_faster(x.numel() // weight.shape[1], weight)):
-            return linear(x, weight, bias, backend)
+        if (x.shape[-1], x.dtype, x.device) == wanted and is_faster(x.numel() // depth):
+            result: Tensor = run(x.contiguous(), weight, bias)
+            return result
         return torch.nn.functional.linear(x, weight, bias)
 
     return forward

@@ -1,0 +1,32 @@
+"""Gives the RMS norms of a module copy two calls in place of eight. They are most of a layer's launches."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from specdec_kernels.ops.linear import DTYPES
+
+
+def fuse_norms(copy: nn.Module) -> None:
+    """Only where the norm's code is Llama's to the letter, as it is in most families."""
+    wanted = _code(LlamaRMSNorm)
+    for module in copy.modules():
+        weight = module._parameters.get("weight")
+        if weight is None or weight.dtype not in DTYPES or "forward" in module.__dict__:
+            continue
+        if wanted and _code(type(module)) == wanted:
+            module.forward = functools.partial(_norm, weight, module.__dict__["variance_epsilon"])
+
+
+def _code(kind: Any) -> tuple[Any, ...] | None:
+    code = getattr(kind.forward, "__code__", None)
+    # A decorator's wrapper has the same code whatever it wraps.
+    return (code.co_code, code.co_names, code.co_consts) if code and not code.co_freevars else None
+
+
+def _norm(weight: Tensor, epsilon: float, hidden_states: Tensor) -> Tensor:
+    # The weight stays outside, so that values are rounded at the same places as in the original.
+    return weight * torch.rms_norm(hidden_states, hidden_states.shape[-1:], None, epsilon)
