@@ -106,5 +106,8 @@ class Call:
 def _longest_first(source: Iterator[Sequence | None], size: int) -> Iterator[Sequence | None]:
     """Sorts a block at a time. A block ends early where the source has nothing ready."""
     for first in source:
-        block = [] if first is None else [first, *takewhile(bool, islice(source, size - 1))]
-        yield from sorted(filter(None, block), key=lambda row: -len(row.tokens)) or [None]
+        if first is None:
+            yield None
+        else:
+            block = filter(None, [first, *takewhile(bool, islice(source, size - 1))])
+            yield from sorted(block, key=lambda row: -len(row.tokens))

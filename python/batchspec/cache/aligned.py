@@ -62,7 +62,8 @@ class AlignedCache(KVCache):
         """Feed the longest backlog with those others that are nearly as long, a chunk at a time."""
         while backlog:
             order = sorted(backlog, key=lambda row: -len(backlog[row]))
-            longest, group, real = len(backlog[order[0]]), [], 0
+            longest, real = len(backlog[order[0]]), 0
+            group: list[Sequence] = []
             for row in order:
                 real += len(backlog[row])
                 if group and real < (1 - _WASTE) * longest * (len(group) + 1):

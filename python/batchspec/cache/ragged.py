@@ -79,7 +79,9 @@ class RaggedCache(KVCache):
 
     def _run(self, feeds: dict[Sequence, list[int]], picks: list[int], draft: Tensor | None) -> Tensor:
         """One forward, and the `[len(picks), V]` logits at those packed positions."""
-        cached, ids, positions = list(map(self.num_cached, feeds)), [], []
+        cached = list(map(self.num_cached, feeds))
+        ids: list[int] = []
+        positions: list[int] = []
         for first, (row, feed) in zip(cached, feeds.items(), strict=True):
             ids += feed
             positions += range(first, first + len(feed))

@@ -29,9 +29,9 @@ class Rectangle:
         self._heads: dict[Heads, int] = defaultdict(int)
         self._shares: list[tuple[Heads, slice]] = []
         for heads in model.aligned_heads:
-            kind = heads._replace(count=0)
-            self._shares.append((kind, slice(self._heads[kind], self._heads[kind] + heads.count)))
-            self._heads[kind] += heads.count
+            kind = heads._replace(number=0)
+            self._shares.append((kind, slice(self._heads[kind], self._heads[kind] + heads.number)))
+            self._heads[kind] += heads.number
         self.token_bytes = sum(heads.token_bytes for heads in model.aligned_heads)
         self._padded: set[Sequence] = set()  # the rows of the last rectangle, whose padding is still zero
 

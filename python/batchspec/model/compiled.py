@@ -75,9 +75,7 @@ class CompiledModel(PackedModel):
         self._buckets: dict[tuple[int, int], _Bucket] = {}
         devices = self._devices | {weight.device for weight in module.parameters()}
         # RoPE with a threshold reads the largest position on the host, which a capture forbids.
-        self._graphs = (
-            devices == {model.device} and model.device.type == "cuda" and not model.rope_limits_length
-        )
+        self._graphs = devices == {model.device} and model.device.type == "cuda" and not model.past_max_length
         # One for good, since cuBLAS never frees the workspace that it takes for each stream.
         self._stream = torch.cuda.Stream(model.device) if self._graphs else None
         if fuse:

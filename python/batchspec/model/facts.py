@@ -10,7 +10,7 @@ from torch import Tensor, nn
 class Heads(NamedTuple):
     """The keys, or the values, of one layer."""
 
-    count: int
+    number: int
     dim: int
     dtype: torch.dtype
     device: torch.device
@@ -21,7 +21,7 @@ class Heads(NamedTuple):
 
     @property
     def token_bytes(self) -> int:
-        return self.count * self.dim * self.dtype.itemsize
+        return self.number * self.dim * self.dtype.itemsize
 
 
 class Attention(NamedTuple):

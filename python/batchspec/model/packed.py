@@ -80,7 +80,7 @@ class PackedModel:
 
 
 def _pages(heads: Heads, count: int) -> Tensor:
-    shape = (count, heads.count, RaggedBatch.PAGE_SIZE, heads.dim)
+    shape = (count, heads.number, RaggedBatch.PAGE_SIZE, heads.dim)
     return torch.empty(shape, dtype=heads.dtype, device=heads.device)
 
 
@@ -101,8 +101,13 @@ def _attend(
     key_pages, value_pages, window = step.layers[step.calls]
     step.calls += 1
     out = ragged_attention(
-        *(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)),
-        *(key_pages, value_pages, step.batches[query.device], step.backend),
+        query[0].transpose(0, 1),
+        key[0].transpose(0, 1),
+        value[0].transpose(0, 1),
+        key_pages,
+        value_pages,
+        step.batches[query.device],
+        step.backend,
         scale=scaling,
         window=window,
         softcap=None if step.drops_softcap else softcap,

@@ -23,7 +23,7 @@ def unwrap(model: Any) -> Any:
         return model
     if "_orig_mod" in getattr(model, "_modules", ()):
         return unwrap(model._orig_mod)
-    if isinstance(model, nn.Module) and hasattr(model, "peft_config"):
+    if hasattr(model, "peft_config"):
         return unwrap(model.get_base_model() if hasattr(model, "get_base_model") else model.base_model.model)
     raise TypeError(f"expected a transformers model, not {type(model).__name__}")
 
@@ -169,7 +169,8 @@ def check_logits(case: str, found: Tensor, expected: Tensor, facts: ModelFacts, 
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
     # The median, because rounding can send a single token to another expert.
     error = errors.nan_to_num(0.0 if torch.equal(found, expected) else 1.0).median()
-    if error > max(noise(part.dtype) for part in (*module.parameters(), *facts.aligned_heads)):
+    dtypes = {weight.dtype for weight in module.parameters()} | {heads.dtype for heads in facts.aligned_heads}
+    if error > max(map(noise, dtypes)):
         raise UnsupportedModelError(f"{case} its logits differ from a plain forward's by {error:.2%}")
 
 
