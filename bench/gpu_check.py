@@ -84,7 +84,7 @@ def plan_stages(directory: Path, rehearse: bool, quick: bool) -> dict[str, Stage
         "racecheck": sanitize("racecheck"),
         "kernels": benchmark("kernels", 100),
         "compute": benchmark("compute", 100),
-        "profile": benchmark("gpu_profile", 200),
+        "profile": benchmark("gpu_profile", 270),
     }
 
 

@@ -98,8 +98,8 @@ def main(argv: list[str] | None = None) -> int:
         "--agreement", type=float, default=0.75, help="share of tokens that the draft gets right"
     )
     parser.add_argument("--max-new-tokens", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--time-limit", type=int, default=170, help="in seconds, after imports; 0 for none")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--time-limit", type=int, default=240, help="in seconds, after imports; 0 for none")
     args = parser.parse_args(argv)
     plan = measure.parse_plan(
         parser, args.batch or [line.split() for line in (QUICK_PLAN if args.quick else PLAN)]
