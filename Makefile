@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-oldest lint gpu-check
@@ -10,13 +11,13 @@ demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev $(VENV)/.built
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # What depends on transformers or Triton, again on their oldest supported releases. Those shadow the
 # environment's own, whose pytest plugins would then not load.
 test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
 	PYTHONPATH=$(abspath $(VENV))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/python -m pytest -q -m "not hub" tests/decoding tests/kernels/triton_host $(ARGS)
+		$(PYTEST) -p xdist.plugin -m "not hub" tests/decoding tests/kernels/triton_host $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

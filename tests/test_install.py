@@ -61,11 +61,11 @@ def test_a_wheel_built_from_the_sdist_has_the_native_kernels(tmp_path):
     run("-m", "build", "--outdir", tmp_path / "dist", ROOT, cwd=tmp_path)
     done = install_and_use(next((tmp_path / "dist").glob("*.whl")), tmp_path)
     assert "'cpu'" in done.stdout
-    assert "slow" not in done.stderr
+    assert "slow PyTorch path" not in done.stderr
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_a_git_url_installs_without_a_compiler_and_says_so_once(tmp_path):
     done = install_and_use(f"git+{ROOT.as_uri()}", tmp_path, CXX=str(tmp_path / "no-compiler"))
     assert "'cpu'" not in done.stdout
-    assert done.stderr.count("slow PyTorch path") == 1
+    assert done.stderr.count("RuntimeWarning: specdec_kernels: cpu tensors take the slow PyTorch path") == 1
