@@ -45,6 +45,7 @@ def _most_rows(dtype: torch.dtype, transposed: bool) -> float:
         return 4
     if dtype == torch.float32 and not native.is_amd():  # MKL is near the peak on Intel's processors only
         return 8 if transposed else 32
-    if dtype == torch.bfloat16 and transposed and PATHS[BEST_PATH] == "avx512_bf16":
-        return 32  # ours widens such weights to fp32, at half the peak
-    return math.inf  # in bf16, oneDNN draws level at about 160 rows
+    if dtype == torch.bfloat16 and PATHS[BEST_PATH] == "avx512_bf16":
+        # oneDNN draws level at about 128 rows. Ours widens transposed weights to fp32, at half the peak.
+        return 32 if transposed else 96
+    return math.inf
