@@ -101,7 +101,7 @@ def test_a_path_beyond_the_processors_is_refused():
         ("portable", False, False, torch.bfloat16, False, 0),
         ("avx2", False, True, torch.float64, False, 0),
         ("avx512_bf16", True, False, torch.bfloat16, False, 4),
-        ("avx512_bf16", False, True, torch.bfloat16, False, 512),
+        ("avx512_bf16", False, True, torch.bfloat16, False, 96),
         ("avx512_bf16", False, True, torch.bfloat16, True, 32),
         ("avx2", False, False, torch.float16, True, 512),
         ("avx512", False, False, torch.float32, False, 32),
