@@ -1,6 +1,7 @@
 """A model as a decoder holds it: checked once, then given a fresh cache for each call."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from batchspec.cache.ragged import RaggedCache
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.attention import FOLDED
 from batchspec.model.clone import clone, replaced_forward
-from batchspec.model.compiled import CompiledModel, fingerprint
+from batchspec.model.compiled import CompiledModel, fingerprint, has_hooks
 from batchspec.model.exact import Invariant, run_under
 from batchspec.model.exact_audit import audit, structure
 from batchspec.model.facts import ModelFacts
@@ -76,7 +77,11 @@ class Runner:
         facts = self.facts()
         if not self.is_ragged(facts):
             return self._aligned(facts, meter)
-        return RaggedCache(self._compiled(facts), meter) if self.compile else self._ragged(facts, meter)
+        if self.compile and not has_hooks(self.module):
+            return RaggedCache(self._compiled(facts), meter)
+        if self.compile:
+            warnings.warn(f"{type(self.module).__name__} runs uncompiled while it has hooks", stacklevel=4)
+        return self._ragged(facts, meter)
 
     @property
     def _needs_ragged(self) -> bool:
@@ -134,7 +139,7 @@ class Runner:
             if self.exact:
                 audit(ragged, self.module, self._compute)
             trial.run(self._ragged(ragged, Meter(facts.device)))
-            if self.compile:
+            if self.compile and not has_hooks(self.module):
                 trial.run(RaggedCache(self._compiled(ragged), Meter(facts.device)))
             return ragged
         except torch.OutOfMemoryError:

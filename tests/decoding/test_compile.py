@@ -75,8 +75,13 @@ def test_interleaved_calls_and_replaced_weights(device, without_inductor):
 
 
 def test_a_model_that_cannot_be_compiled_is_refused(without_inductor):
+    class Breaks(torch.nn.SiLU):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
     model = build()
-    model.model.layers[0].mlp.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    model.model.layers[0].mlp.act_fn = Breaks()
     with pytest.raises(UnsupportedModelError, match="compile=True"):
         Decoder(model, compile=True)
     with pytest.raises(UnsupportedModelError, match="compile=True"):
@@ -84,13 +89,15 @@ def test_a_model_that_cannot_be_compiled_is_refused(without_inductor):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_hook_that_is_added_or_removed_between_calls(device, without_inductor):
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_hook_that_is_added_or_removed_between_calls(layer, device, without_inductor):
     model, batch = on(device, target()), prompts((3, 9))
     decoder, plain = Decoder(model, None, compile=True), oracle(model, batch, max_new_tokens=8)
     assert tokens(decoder.generate(batch, max_new_tokens=8)) == plain
-    with model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: -9 * out):
+    with model.model.layers[layer].mlp.register_forward_hook(lambda module, args, out: -9 * out):
         steered = oracle(model, batch, max_new_tokens=8)
-        assert tokens(decoder.generate(batch, max_new_tokens=8)) == steered != plain
+        with pytest.warns(UserWarning, match="uncompiled while it has hooks"):
+            assert tokens(decoder.generate(batch, max_new_tokens=8)) == steered != plain
     assert tokens(decoder.generate(batch, max_new_tokens=8)) == plain
 
 

@@ -30,7 +30,7 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 def fingerprint(model: nn.Module) -> int:
-    """Changes with the weights' addresses, the hooks or a module's settings, as by a switch of adapter."""
+    """Changes with the weights' addresses or a module's settings, as by a switch of adapter."""
     plain, standard = (bool, int, float, str, list, dict), vars(nn.Module())
     settings = [
         (name, repr(value))
@@ -39,10 +39,13 @@ def fingerprint(model: nn.Module) -> int:
         if type(value) in plain and name not in standard
     ]
     weights = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
-    hooks = [
-        key for module in model.modules() for key in (*module._forward_pre_hooks, *module._forward_hooks)
-    ]
-    return hash((*settings, *weights, *hooks, *map(id, model.modules())))
+    return hash((*settings, *weights, *map(id, model.modules())))
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """Compiled layers would skip them: Dynamo does not guard on their absence, and a graph runs no Python."""
+    everywhere = nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks
+    return bool(everywhere) or any(part._forward_pre_hooks or part._forward_hooks for part in model.modules())
 
 
 @dataclass
@@ -122,8 +125,7 @@ class CompiledModel(PackedModel):
 
     def _new_bucket(self, size: int, width: int) -> _Bucket:
         tables = (torch.zeros((size, width), dtype=torch.int32, device=device) for device in self._devices)
-        # `RaggedBatch.plan` has checked the real counts. Constants here keep them out of the compiler's
-        # guards.
+        # `RaggedBatch.plan` has checked the real counts. Constants keep them out of the compiler's guards.
         batches = {table.device: RaggedBatch(table, 0, _STEADY, 0) for table in tables}
         return _Bucket(torch.zeros((3, size), dtype=torch.int64, device=self.model.device), batches)
 
