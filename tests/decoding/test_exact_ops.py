@@ -79,7 +79,7 @@ def test_functions(name, dtype, device):
         x = rows(shape, dtype, device)
         together, alone = together_and_alone(FUNCTIONS[name], x)
         assert torch.equal(together, alone)
-    truth, tolerance = FUNCTIONS[name](x.float()), 8 * torch.finfo(dtype).eps
+    truth, tolerance = FUNCTIONS[name](x.double()), 8 * torch.finfo(dtype).eps
     scale = truth[truth.isfinite()].abs().mean().item()
     torch.testing.assert_close(together, truth.to(dtype), rtol=tolerance, atol=tolerance * scale)
 
