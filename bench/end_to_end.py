@@ -9,7 +9,7 @@ those of `generate` at the same batch size.
 import argparse
 import sys
 
-from bench import measure, methods, workloads
+from bench import in_step, measure, methods, workloads
 
 PLAN = [
     "1 generate assisted eqspec-4 exspec-4 ragged-0 ragged-2 ragged-4 ragged-6 default exact",
@@ -33,8 +33,16 @@ def main(argv: list[str] | None = None) -> int:
         "--prompts", type=int, help="how many; by default 8, or the batch size if that is more"
     )
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument(
+        "--in-step",
+        action="store_true",
+        help="take turns by the round, which cancels a machine's drift; for batchspec's methods only",
+    )
     args = parser.parse_args(argv)
     plan = measure.parse_plan(parser, args.batch or [line.split() for line in PLAN])
+    if args.in_step and any(name in methods.STOCK for _, names in plan for name in names):
+        parser.error(f"--in-step cannot pause {', '.join(methods.STOCK)}; name other methods with --batch")
+    compare = in_step.measure if args.in_step else measure.measure
     rows = {size: workloads.workload_rows(args.workload, args.prompts or max(8, size)) for size, _ in plan}
 
     results = measure.Results(args, workloads.settings(args))
@@ -42,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
     for batch_size, names in plan:
         prompts = questions.encode(rows[batch_size])
         group = results.group(workload=args.workload, prompts=len(prompts), batch_size=batch_size)
-        measure.measure(results, group, models, names, prompts, args.max_new_tokens, args.repeats)
+        compare(results, group, models, names, prompts, args.max_new_tokens, args.repeats)
         print(measure.table(group), flush=True)
     return int(results.failed)
 

@@ -128,7 +128,7 @@ def measure(
                     start = time.perf_counter()
                     outputs, stats = method(prompts, max_new_tokens)
                     seconds[name].append(time.perf_counter() - start)
-                record = _record(outputs, seconds[name], stats) | memory
+                record = summarise(outputs, seconds[name], stats) | memory
                 if name == reference:
                     group["reference"] = {"method": name, "outputs": pack(outputs)}
                 if "reference" in group:
@@ -170,7 +170,7 @@ def _warm_up(method: methods.Method, name: str, models: Models, batch: list[Toke
         method([prompt[:8] for prompt in batch], min(count, 4))
 
 
-def _record(outputs: list[Tokens], seconds: list[float], stats: Record | None) -> Record:
+def summarise(outputs: list[Tokens], seconds: list[float], stats: Record | None) -> Record:
     times = report.percentiles(seconds)
     tokens = sum(map(len, outputs))
     record = {

@@ -62,19 +62,24 @@ def build(name: str, models: Models, batch_size: int) -> Method:
     if name == "generate_batch":
         return lambda prompts, count: (_generate_batch(target, prompts, batch_size, count), None)
 
-    if name.startswith("ngram"):
-        draft = "ngram"
-    elif name.startswith("random-draft"):
-        torch.manual_seed(0)
-        with draft.device:
-            draft = AutoModelForCausalLM.from_config(copy.deepcopy(draft.config), dtype=draft.dtype).eval()
-    decoder = batchspec.Decoder(target, draft, batch_size=batch_size, **_options(name))
+    decoder = make_decoder(name, models, batch_size)
 
     def decode(prompts: list[Tokens], count: int) -> tuple[list[Tokens], dict[str, Any]]:
         results = decoder.generate(prompts, max_new_tokens=count, do_sample=False)
         return [list(result.token_ids) for result in results], decoder.stats.to_dict()
 
     return decode
+
+
+def make_decoder(name: str, models: Models, batch_size: int) -> batchspec.Decoder:
+    draft = models.draft
+    if name.startswith("ngram"):
+        draft = "ngram"
+    elif name.startswith("random-draft"):
+        torch.manual_seed(0)
+        with draft.device:
+            draft = AutoModelForCausalLM.from_config(copy.deepcopy(draft.config), dtype=draft.dtype).eval()
+    return batchspec.Decoder(models.target, draft, batch_size=batch_size, **_options(name))
 
 
 def _options(name: str) -> dict[str, Any]:

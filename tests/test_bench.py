@@ -46,6 +46,18 @@ def test_end_to_end_matches_generate_and_keeps_earlier_figures(run, tmp_path):
         run(end_to_end, "--batch 2 default --update --max-new-tokens 5")
 
 
+def test_in_step_decodes_what_whole_calls_do(run):
+    plan = "--prompts 3 --batch 2 ragged-0 ragged-2 --repeats 2"
+    [whole], [in_step] = (run(end_to_end, flags)["groups"] for flags in (plan, f"{plan} --in-step"))
+    for name, record in in_step["methods"].items():
+        assert record["in_step"] and record["repeats"] == 2
+        assert record["new_tokens"] == whole["methods"][name]["new_tokens"]
+        assert record["stats"]["rounds"] == whole["methods"][name]["stats"]["rounds"]
+    assert in_step["methods"]["ragged-2"]["acceptance"] == 1
+    with pytest.raises(SystemExit):
+        run(end_to_end, "--batch 2 generate default --in-step")
+
+
 def test_the_plot_has_a_line_for_each_method_measured(run, tmp_path):
     pytest.importorskip("matplotlib")
     from bench import plot

@@ -1,0 +1,52 @@
+"""Time decoders that take turns by the round, so that all of them meet the same changes in a machine's speed."""
+
+import sys
+import time
+
+from batchspec.compare import Tokens
+from bench import methods
+from bench.measure import Record, Results, summarise
+from bench.workloads import Models
+
+
+def measure(
+    results: Results,
+    group: Record,
+    models: Models,
+    names: list[str],
+    prompts: list[Tokens],
+    max_new_tokens: int,
+    repeats: int,
+) -> None:
+    """Each repeat has new decoders, so that its time includes finding k."""
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, not {repeats}")
+    batch_size = group["batch_size"]
+    group["prompt_tokens"] = sum(map(len, prompts))
+    history: dict[str, list[float]] = {name: [] for name in names}
+    for repeat in range(repeats):
+        # Whole prefills cannot be interleaved, so each repeat starts with another method.
+        order = names[repeat % len(names) :] + names[: repeat % len(names)]
+        decoders = {name: methods.make_decoder(name, models, batch_size) for name in order}
+        streams = {
+            name: decoder.stream(prompts, max_new_tokens=max_new_tokens, do_sample=False)
+            for name, decoder in decoders.items()
+        }
+        seconds, made = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0)
+        outputs: dict[str, list[Tokens]] = {name: [] for name in names}
+        while streams:
+            name = min(streams, key=made.__getitem__)
+            start = time.perf_counter()
+            update = next(streams[name], None)
+            seconds[name] += time.perf_counter() - start
+            if update is None:
+                del streams[name]
+                continue
+            made[name] += len(update.token_ids)
+            if update.result:
+                outputs[name].append(list(update.result.token_ids))
+        for name in names:
+            history[name].append(seconds[name])
+            record = summarise(outputs[name], history[name], decoders[name].stats.to_dict())
+            results.put(group, name, record | {"in_step": True})
+            print(f"batch {batch_size} {name}: {seconds[name]:.1f} s", file=sys.stderr)
