@@ -1,4 +1,4 @@
-"""Time decoders that take turns by the round, so that all of them meet the same changes in a machine's speed."""
+"""Time decoders that take turns by the round, so that all meet the same changes in a machine's speed."""
 
 import sys
 import time
