@@ -3,7 +3,7 @@
     python -m bench.end_to_end --questions question.jsonl --batch 1 generate default --batch 8 default
 
 Time is the whole call, prefill included; loading and one warm-up are left out. Outputs are matched with
-those of `generate` at the same batch size.
+those of `generate` at the same batch size. With --in-step there is no warm-up and no matching.
 """
 
 import argparse

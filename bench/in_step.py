@@ -5,7 +5,7 @@ import time
 
 from batchspec.compare import Tokens
 from bench import methods
-from bench.measure import Record, Results, summarise
+from bench.measure import Record, Results, begin, summarise
 from bench.workloads import Models
 
 
@@ -19,10 +19,8 @@ def measure(
     repeats: int,
 ) -> None:
     """Each repeat has new decoders, so that its time includes finding k."""
-    if repeats < 1:
-        raise ValueError(f"repeats must be at least 1, not {repeats}")
+    begin(group, prompts, repeats)
     batch_size = group["batch_size"]
-    group["prompt_tokens"] = sum(map(len, prompts))
     history: dict[str, list[float]] = {name: [] for name in names}
     for repeat in range(repeats):
         # Whole prefills cannot be interleaved, so each repeat starts with another method.

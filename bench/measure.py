@@ -100,6 +100,12 @@ def unpack(outputs: list[str]) -> list[Tokens]:
     return [[int(token) for token in tokens.split()] for tokens in outputs]
 
 
+def begin(group: Record, prompts: list[Tokens], repeats: int) -> None:
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, not {repeats}")
+    group["prompt_tokens"] = sum(map(len, prompts))
+
+
 def measure(
     results: Results,
     group: Record,
@@ -111,10 +117,8 @@ def measure(
     reference: str = "generate",
 ) -> None:
     """Time whole calls of each method in turn, `repeats` times over, and match outputs with `reference`'s."""
-    if repeats < 1:
-        raise ValueError(f"repeats must be at least 1, not {repeats}")
+    begin(group, prompts, repeats)
     batch_size = group["batch_size"]
-    group["prompt_tokens"] = sum(map(len, prompts))
     ready: dict[str, methods.Method] = {}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for repeat in range(repeats):
