@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder
     from batchspec.drafters.protocol import Drafter
-    from batchspec.dynamic_cache import realign_cache
     from batchspec.errors import UnsupportedModelError
+    from batchspec.hf.dynamic_cache import realign_cache
     from batchspec.messages import Request, Result, Update
     from batchspec.stats import Stats
 
@@ -31,7 +31,7 @@ _HOMES = {
     "Stats": "stats",
     "UnsupportedModelError": "errors",
     "Update": "messages",
-    "realign_cache": "dynamic_cache",
+    "realign_cache": "hf.dynamic_cache",
 }
 
 

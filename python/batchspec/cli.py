@@ -63,7 +63,7 @@ def _compare(args: Namespace) -> int:
     decoder = models.load(job.target, job.draft, job.options)
     prompts = [Conversation(row).prompt(uses_chat_template(decoder, job.raw)) for row in rows]
 
-    from .compare import compare
+    from .jobs.compare import compare
 
     try:
         comparison = compare(decoder, prompts, args.max_new_tokens, repeats=args.repeats)

@@ -10,22 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchspec import hook, loading
-from batchspec.call import Call
-from batchspec.draft_length import DraftLength
+from batchspec import loading
 from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.ngram import NgramDrafter
 from batchspec.drafters.protocol import Drafter
-from batchspec.engine import Engine
-from batchspec.intake import Intake
+from batchspec.engine.call import Call
+from batchspec.engine.draft_length import DraftLength
+from batchspec.engine.engine import Engine
+from batchspec.engine.sampler import Sampler
+from batchspec.engine.sequence import Sequence
+from batchspec.hf import hook
 from batchspec.messages import Request, Result, Update
+from batchspec.model.runner import Runner
 from batchspec.model.survey import unwrap
 from batchspec.options import Options
-from batchspec.runner import Runner
-from batchspec.sampling import Sampler
-from batchspec.sequence import Sequence
+from batchspec.requests.detokenizer import Updates, result_of
+from batchspec.requests.intake import Intake
 from batchspec.stats import Meter, Stats
-from batchspec.text import Updates, result_of
 
 
 class Decoder:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from batchspec.settings import check_integer
+from batchspec.requests.settings import check_integer
 from specdec_kernels.backends import FAMILIES
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from batchspec.draft_length import DraftLength, Ratio, Round, Row
+from batchspec.engine.draft_length import DraftLength, Ratio, Round, Row
 
 
 @dataclass

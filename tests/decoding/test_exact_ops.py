@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 from transformers import generation
 
-from batchspec.model.exact import Invariant
-from batchspec.noise import gumbel
+from batchspec.engine.noise import gumbel
+from batchspec.exact.mode import Invariant
 from tests.decoding.test_exact import conditions, each_device, each_dtype
 
 FUNCTIONS = {

@@ -6,8 +6,9 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from batchspec import Request, sampling
-from batchspec.noise import derive, gumbel
+from batchspec import Request
+from batchspec.engine import sampler as sampling
+from batchspec.engine.noise import derive, gumbel
 from tests.decoding.models import draft, target, tokens
 from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, make
 

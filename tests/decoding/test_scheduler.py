@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from batchspec.scheduler import EqSpec, ExSpec
-from batchspec.sequence import Sequence
+from batchspec.engine.scheduler import EqSpec, ExSpec
+from batchspec.engine.sequence import Sequence
 
 
 def rows_of(*lengths):

@@ -5,7 +5,8 @@ import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from batchspec import Request, sampling
+from batchspec import Request
+from batchspec.engine import sampler as sampling
 from tests.decoding.models import CONTEXT, build, oracle, prompts, target, tokens
 from tests.decoding.support import PROMPTS, Scripted, answers, assert_stock, every_layout, every_mode, make
 

@@ -8,8 +8,8 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from batchspec.cache.base import KVCache
 from batchspec.cache.rectangle import Rectangle
+from batchspec.engine.sequence import Sequence
 from batchspec.model.facts import ModelFacts
-from batchspec.sequence import Sequence
 from batchspec.stats import Meter
 from specdec_kernels.transfer import upload
 

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from batchspec.engine.sequence import Sequence
 from batchspec.model.facts import ModelFacts
-from batchspec.sequence import Sequence
 from batchspec.stats import Meter
 from specdec_kernels.transfer import upload
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import KVCache
+from batchspec.engine.sequence import Sequence
 from batchspec.model.packed import PackedModel
-from batchspec.sequence import Sequence
 from batchspec.stats import Meter
 from specdec_kernels import RaggedBatch
 from specdec_kernels.transfer import upload

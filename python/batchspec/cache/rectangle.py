@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from batchspec.engine.sequence import Sequence
 from batchspec.model.facts import Heads, ModelFacts
-from batchspec.sequence import Sequence
 from batchspec.stats import Stats
 from specdec_kernels import gather_rows, realign
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from batchspec.cache.base import KVCache
 from batchspec.drafters.protocol import Drafter
-from batchspec.sampling import Sampler
-from batchspec.sequence import Sequence
+from batchspec.engine.sampler import Sampler
+from batchspec.engine.sequence import Sequence
 from specdec_kernels.transfer import upload
 
 

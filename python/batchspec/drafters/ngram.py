@@ -1,7 +1,7 @@
 """Prompt lookup: a row's own text predicts how it goes on."""
 
 from batchspec.drafters.protocol import Drafter
-from batchspec.sequence import Sequence
+from batchspec.engine.sequence import Sequence
 
 _SIZES = (3, 2, 1)
 

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from batchspec.sequence import Sequence
+from batchspec.engine.sequence import Sequence
 from specdec_kernels.transfer import upload
 
 

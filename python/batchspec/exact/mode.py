@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from batchspec.model import exact_ops as ops
+from batchspec.exact import ops
 
 Function = Callable[..., Any]
 

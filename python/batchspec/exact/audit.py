@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from batchspec.errors import UnsupportedModelError
+from batchspec.exact.mode import Function, Invariant, run_under
 from batchspec.model.clone import clone
-from batchspec.model.exact import Function, Invariant, run_under
 from batchspec.model.facts import ModelFacts
 from batchspec.model.packed import RAGGED, PackedModel
 from specdec_kernels import RaggedBatch

@@ -14,19 +14,19 @@ from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import KVCache
 from batchspec.cache.ragged import RaggedCache
 from batchspec.errors import UnsupportedModelError
+from batchspec.exact.audit import audit, structure
+from batchspec.exact.mode import Invariant, run_under
 from batchspec.model.attention import FOLDED
 from batchspec.model.clone import clone, replaced_forward
 from batchspec.model.compiled import CompiledModel, fingerprint, has_hooks
-from batchspec.model.exact import Invariant, run_under
-from batchspec.model.exact_audit import audit, structure
 from batchspec.model.facts import ModelFacts
 from batchspec.model.linears import use_linear_op
+from batchspec.model.modes import autocast_dtypes, decoding
 from batchspec.model.norms import fuse_norms
 from batchspec.model.packed import RAGGED, PackedModel
 from batchspec.model.survey import check_adapters, survey, survey_attention, unwrap
-from batchspec.modes import autocast_dtypes, decoding
+from batchspec.model.trial import Trial
 from batchspec.stats import Meter
-from batchspec.trial import Trial
 from specdec_kernels.backends import FAMILIES, load, select
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import KVCache
-from batchspec.draft_length import DraftLength, Ratio, Round, Row
 from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.protocol import Drafter, checked_proposal
-from batchspec.modes import decoding
-from batchspec.sampling import Sampler
-from batchspec.scheduler import Scheduler
-from batchspec.sequence import Sequence
+from batchspec.engine.draft_length import DraftLength, Ratio, Round, Row
+from batchspec.engine.sampler import Sampler
+from batchspec.engine.scheduler import Scheduler
+from batchspec.engine.sequence import Sequence
+from batchspec.model.modes import decoding
 from batchspec.stats import Meter
 
 

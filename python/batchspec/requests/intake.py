@@ -10,11 +10,11 @@ import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList
 
+from batchspec.engine.noise import derive
+from batchspec.engine.sequence import Processor, Sequence, Warpers
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
-from batchspec.noise import derive
-from batchspec.sequence import Processor, Sequence, Warpers
-from batchspec.settings import PROCESSING, check_integer, is_set
+from batchspec.requests.settings import PROCESSING, check_integer, is_set
 
 _DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
 _WARPERS = tuple(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from batchspec.engine.sequence import Sequence
 from batchspec.messages import Result, Update
-from batchspec.sequence import Sequence
 
 
 def result_of(row: Sequence, tokenizer: Any) -> Result:

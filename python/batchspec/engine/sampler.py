@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchspec.model.exact import Invariant
-from batchspec.noise import derive, gumbel
-from batchspec.sequence import Sequence, Warpers
+from batchspec.engine.noise import derive, gumbel
+from batchspec.engine.sequence import Sequence, Warpers
+from batchspec.exact.mode import Invariant
 from specdec_kernels import accept
 from specdec_kernels.transfer import upload
 

@@ -7,9 +7,9 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from batchspec.engine.sequence import Sequence
 from batchspec.messages import Request
-from batchspec.sequence import Sequence
-from batchspec.settings import REFUSED, SUPPORTED, from_config
+from batchspec.requests.settings import REFUSED, SUPPORTED, from_config
 
 
 def unpack(

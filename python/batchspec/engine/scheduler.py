@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from batchspec.sequence import Sequence
+from batchspec.engine.sequence import Sequence
 
 
 class Scheduler:

@@ -7,15 +7,15 @@ from itertools import islice, takewhile
 from typing import Any
 
 from batchspec.cache.ragged import RaggedCache
-from batchspec.engine import Engine
-from batchspec.intake import Intake
-from batchspec.memory import default_budget
+from batchspec.engine.engine import Engine
+from batchspec.engine.memory import default_budget
+from batchspec.engine.noise import derive
+from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
+from batchspec.engine.sequence import Sequence
 from batchspec.messages import Request
-from batchspec.noise import derive
 from batchspec.options import Options
-from batchspec.scheduler import EqSpec, ExSpec, Scheduler
-from batchspec.sequence import Sequence
-from batchspec.settings import check_integer, override, resolve
+from batchspec.requests.intake import Intake
+from batchspec.requests.settings import check_integer, override, resolve
 
 _SORTED_BATCHES = 32  # how far ahead a lazy source is read in order to sort it
 

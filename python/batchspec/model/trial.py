@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import KVCache
+from batchspec.engine.sequence import Sequence
 from batchspec.model.clone import clone
 from batchspec.model.facts import ModelFacts
 from batchspec.model.survey import check_logits
-from batchspec.sequence import Sequence
 
 
 @dataclass

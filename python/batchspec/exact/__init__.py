@@ -1,0 +1,1 @@
+"""Batch-invariant execution, and its audit."""

@@ -1,0 +1,1 @@
+"""Where batchspec stands in for transformers, or reaches past its public names."""
