@@ -12,9 +12,9 @@ from types import ModuleType
 import torch
 
 FAMILIES = {
-    "reference": ("realign", "attention", "linear"),
-    "cpu": ("realign", "attention", "linear"),
-    "triton": ("realign", "attention", "linear"),
+    "reference": ("realign", "attention", "linear", "sampling"),
+    "cpu": ("realign", "attention", "linear", "sampling"),
+    "triton": ("realign", "attention", "linear", "sampling"),
     "cuda": ("realign",),
 }
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}

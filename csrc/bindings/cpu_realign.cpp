@@ -59,6 +59,13 @@ void accept_drafts(uintptr_t logits, std::array<int64_t, 3> shape, std::array<in
                   pointer<int64_t>(next_tokens), threads);
 }
 
+std::vector<int64_t> gumbel_argmax(uintptr_t scores, std::array<int64_t, 3> shape, std::array<int64_t, 3> strides,
+                                   int64_t size, int64_t infinity, Strided keys, Strided greedy, uintptr_t tokens,
+                                   int threads) {
+  return kernels::gumbel_argmax({pointer<char>(scores), shape, strides, size, infinity}, matrix(keys), matrix(greedy),
+                                pointer<int64_t>(tokens), threads);
+}
+
 }  // namespace
 
 void bind_realign(pybind11::module_& module) {
@@ -67,4 +74,5 @@ void bind_realign(pybind11::module_& module) {
   module.def("move_slots", move_slots, without_gil);
   module.def("move_rows", move_rows, without_gil);
   module.def("accept", accept_drafts, without_gil);
+  module.def("gumbel_argmax", gumbel_argmax, without_gil);
 }

@@ -1,4 +1,4 @@
-// The realign family on the CPU. specdec_kernels/reference/realign.py is the specification, and the Python ops
+// Realignment and sampling on the CPU. specdec_kernels/reference is the specification, and the Python ops
 // have validated every argument. All strides are in bytes.
 #pragma once
 
@@ -52,6 +52,8 @@ void move_slots(const std::vector<CacheTensor>& kv, const int32_t* plan, int64_t
                 int64_t start, int threads);
 void move_rows(const std::vector<CacheTensor>& kv, int64_t slots, const std::vector<RowStep>& steps, int threads);
 void accept(const Logits& logits, Matrix draft, int64_t* lengths, int64_t* next_tokens, int threads);
+// Fills contiguous [B, K + 1] tokens, but for the indices that it returns, where rounding decides the token.
+std::vector<int64_t> gumbel_argmax(const Logits& scores, Matrix keys, Matrix greedy, int64_t* tokens, int threads);
 
 // Runs body(0) to body(count - 1), which must not throw. `bytes` is about how much they touch in all: a small
 // job is done before other threads would wake.

@@ -6,7 +6,7 @@ from torch import Tensor
 from specdec_kernels import _cpu  # type: ignore[attr-defined]
 from specdec_kernels.strided import describe
 
-_INFINITY_BITS = {
+INFINITY_BITS = {
     torch.float16: 0x7C00,
     torch.bfloat16: 0x7F80,
     torch.float32: 0x7F80_0000,
@@ -23,13 +23,13 @@ def plan_slots(
     positions = torch.empty_like(mask)
     new_ids = None if ids is None else torch.empty_like(mask)
     _cpu.plan_slots(
-        _strided(keep),
+        strided(keep),
         keep.element_size(),
         rows,
         slots,
         width,
         start,
-        (0, 0, 0) if ids is None else _strided(ids),
+        (0, 0, 0) if ids is None else strided(ids),
         pad_token_id,
         [0 if out is None else out.data_ptr() for out in (plan, mask, positions, new_ids)],
         torch.get_num_threads(),
@@ -48,14 +48,14 @@ def move_rows(kv: list[Tensor], steps: list[tuple[int, int, bool]]) -> None:
 
 def accept(logits: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
     lengths, next_tokens = draft.new_empty(draft.shape[0]), draft.new_empty(draft.shape[0])
-    address, *strides = _strided(logits)
+    address, *strides = strided(logits)
     _cpu.accept(
         address,
         logits.shape,
         strides,
         logits.element_size(),
-        _INFINITY_BITS[logits.dtype],
-        _strided(draft),
+        INFINITY_BITS[logits.dtype],
+        strided(draft),
         lengths.data_ptr(),
         next_tokens.data_ptr(),
         torch.get_num_threads(),
@@ -63,7 +63,7 @@ def accept(logits: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
     return lengths, next_tokens
 
 
-def _strided(tensor: Tensor) -> tuple[int, ...]:
+def strided(tensor: Tensor) -> tuple[int, ...]:
     """The address, then the strides in bytes."""
     size = tensor.element_size()
     return tensor.data_ptr(), *[stride * size for stride in tensor.stride()]

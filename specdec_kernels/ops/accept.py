@@ -9,7 +9,8 @@ from specdec_kernels.backends import select
 from specdec_kernels.ops.checks import check_backend, check_tensor
 from specdec_kernels.ops.library import define
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MOST_TOKENS = 2**31 - 2**16  # GPU kernels count in int32, and step past the end by up to a tile
 
 
 class Accepted(NamedTuple):
@@ -34,9 +35,9 @@ def accept(logits: Tensor, draft: Tensor, backend: str = "auto") -> Accepted:
 
 
 def _accept(logits: Tensor, draft: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    if logits.dtype not in _DTYPES or draft.dtype != torch.int64:
+    if logits.dtype not in DTYPES or draft.dtype != torch.int64:
         raise TypeError(f"logits must be floats and draft int64, not {logits.dtype} and {draft.dtype}")
-    if logits.shape[:2] != (draft.shape[0], draft.shape[1] + 1) or not 0 < logits.shape[2] < 2**31 - 2**16:
+    if logits.shape[:2] != (draft.shape[0], draft.shape[1] + 1) or not 0 < logits.shape[2] < MOST_TOKENS:
         shapes = f"{list(logits.shape)} and {list(draft.shape)}"
         raise ValueError(f"logits and draft must have shapes [B, K + 1, V] and [B, K], not {shapes}")
     if logits.device != draft.device:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 _BLOCK = 4096
 _MAX_PARTS = 32  # one warp compares them
-_NO_TOKEN = tl.constexpr(2**31 - 1)
+NO_TOKEN = tl.constexpr(2**31 - 1)
 
 
 def accept(logits: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,7 +25,7 @@ def accept(logits: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _scores(pointers: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def load_scores(pointers: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """Logits as float32 or float64, exactly, and -inf where there are none."""
     values = tl.load(pointers, exists)
     if values.dtype == tl.bfloat16:  # by its bits, because the interpreter's cast changes subnormals
@@ -36,12 +36,12 @@ def _scores(pointers: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _best(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def best_token(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """The lowest token whose score is NaN or, failing that, the largest."""
     nan = scores != scores
-    first_nan = tl.min(tl.where(nan, tokens, _NO_TOKEN))
+    first_nan = tl.min(tl.where(nan, tokens, NO_TOKEN))
     largest = tl.max(tl.where(nan, float("-inf"), scores))
-    return tl.where(first_nan != _NO_TOKEN, first_nan, tl.min(tl.where(scores == largest, tokens, _NO_TOKEN)))
+    return tl.where(first_nan != NO_TOKEN, first_nan, tl.min(tl.where(scores == largest, tokens, NO_TOKEN)))
 
 
 @triton.jit(do_not_specialize=["candidates", "positions", "parts"])
@@ -66,11 +66,11 @@ def _find_candidates(
     )
     while first < vocabulary:
         tokens = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
-        scores = _scores(logits + tokens * token_stride, tokens < vocabulary)
+        scores = load_scores(logits + tokens * token_stride, tokens < vocabulary)
         better = (scores > best) | ((scores != scores) & (best == best))
         best, best_tokens = tl.where(better, scores, best), tl.where(better, tokens.to(tl.int32), best_tokens)
         first += parts * BLOCK
-    tl.store(candidates + program, _best(best, best_tokens))
+    tl.store(candidates + program, best_token(best, best_tokens))
 
 
 @triton.jit(do_not_specialize=range(12))  # all but MAX_PARTS: no access here gains from it
@@ -94,9 +94,9 @@ def _accept(
     position, token, agreed = tl.full([], -1, tl.int64), tl.full([], 0, tl.int32), row >= 0
     while agreed:
         position += 1
-        tokens = tl.load(candidates + (row * positions + position) * parts + part, part < parts, _NO_TOKEN)
+        tokens = tl.load(candidates + (row * positions + position) * parts + part, part < parts, NO_TOKEN)
         pointers = logits + row * row_stride + position * position_stride + tokens.to(tl.int64) * token_stride
-        token = _best(_scores(pointers, part < parts), tokens)
+        token = best_token(load_scores(pointers, part < parts), tokens)
         drafted = position < positions - 1
         agreed = token == tl.load(
             draft + row * draft_row_stride + position * draft_position_stride, drafted, -1

@@ -21,7 +21,7 @@ def attention_inputs(dtype, tokens, pages, query_heads, heads, dim):
     return random(dtype, (tokens, query_heads, dim), *[(tokens, heads, dim)] * 2, page, page)
 
 
-@pytest.mark.parametrize("family", ["attention", "linear"])
+@pytest.mark.parametrize("family", ["attention", "linear", "sampling"])
 def test_self_check(family):
     assert backends.self_check("triton", family, torch.device("cuda", 0)) is None
 

@@ -109,3 +109,17 @@ def test_linear_with_a_transposed_weight_a_bias_and_tails_fits(compiled, target,
     assert_fits(kernel, target)
     assert kernel.wide_loads
     assert not re.search("TF32|xf32", kernel.assembly)
+
+
+def launch_sampling(dtype, shapes):
+    for shape in shapes:
+        flags = torch.empty(shape[0], 1, dtype=torch.bool).expand(shape)
+        tensors = torch.empty(*shape, 151_936, dtype=dtype), torch.empty(shape, dtype=torch.int64), flags
+        backends.load("triton", "sampling").gumbel_argmax(*tensors)
+
+
+@each_target
+def test_sampling_is_two_kernels_for_any_batch_and_reads_widely(compiled, target):
+    kernels = compiled(target, launch_sampling, torch.bfloat16, [(1, 1), (3, 5), (16, 16)])
+    assert len({kernel.hash for kernel in kernels}) == 2
+    assert kernels[0].wide_loads and not any(kernel.spills for kernel in kernels)

@@ -1,4 +1,4 @@
-"""The attention and linear kernels in Triton's interpreter, under the address tracker."""
+"""The kernels that compute, in Triton's interpreter, under the address tracker."""
 
 from dataclasses import replace
 from unittest import mock
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specdec_kernels import RaggedBatch, backends, linear, ragged_attention
-from tests.kernels import attention_suite, linear_suite
+from tests.kernels import attention_suite, linear_suite, sampling_suite
 from tests.kernels.attention_suite import PAGE, Rows
 from tests.kernels.numerics import assert_same_bits, assert_within, normal
 from tests.kernels.triton_host.tracker import tracking
@@ -23,13 +23,18 @@ def test_linear(tracked, check):
     tracked(check, "triton", "cpu")
 
 
+@pytest.mark.parametrize("check", sampling_suite.CHECKS, ids=lambda check: check.__name__)
+def test_sampling(tracked, check):
+    tracked(check, "triton", "cpu")
+
+
 def run_self_check(family):
     state = torch.get_rng_state()
     assert backends.self_check("triton", family, torch.device("cpu")) is None
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("family", ["attention", "linear"])
+@pytest.mark.parametrize("family", ["attention", "linear", "sampling"])
 def test_the_self_check_passes_and_draws_no_global_random_numbers(tracked, family):
     tracked(run_self_check, family)
 

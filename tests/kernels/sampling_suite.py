@@ -1,0 +1,102 @@
+"""`gumbel_argmax` against its definition, for any backend. Each of CHECKS is `check(backend, device)`."""
+
+import pytest
+import torch
+
+from specdec_kernels import gumbel_argmax
+from specdec_kernels.reference.sampling import gumbel
+from tests.kernels.numerics import normal
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def random_keys(*shape):
+    return torch.randint(-(2**63), 2**63 - 1, shape, generator=torch.Generator().manual_seed(1))
+
+
+def run(backend, device, scores, keys, greedy=False):
+    greedy = torch.as_tensor(greedy).expand(keys.shape)
+    return gumbel_argmax(scores.to(device), keys.to(device), greedy.to(device), backend).cpu()
+
+
+def noise(keys, size, device):
+    return gumbel(keys.to(device), size).cpu()
+
+
+def check_a_token_is_the_argmax_under_the_noise(backend, device, large=False):
+    sizes = [1, 7, 300, 2049, 70_001] + [151_936] * large
+    for n, size in enumerate(sizes):
+        for dtype in DTYPES if large else DTYPES[n % 4 :][:1]:
+            keys = random_keys(8 if large else 1, 3)
+            scores = normal(size)(dtype, len(keys), 3, size) * torch.tensor([[0.01], [3], [50]], dtype=dtype)
+            scores[0, 1, 1::2] = -torch.inf
+            expected = (scores.float() + noise(keys, size, device)).argmax(-1)
+            assert torch.equal(run(backend, device, scores, keys), expected)
+
+
+def check_seeded_tokens_never_change(backend, device, large=False):
+    """These are the tokens of the first release."""
+    scores = torch.arange(5000.0).remainder(7).expand(4, -1)
+    keys = torch.tensor([0, 1, -(2**63), 0x0123456789ABCDEF])
+    assert run(backend, device, scores, keys).tolist() == [0, 2146, 328, 4374]
+
+
+def check_rounding_decides_as_in_the_definition(backend, device, large=False):
+    """Scores that cancel the noise leave totals within an ulp, and huge ones swallow it."""
+    keys = random_keys(6)
+    added = noise(keys, 3000, device)
+    scores = torch.tensor([[0], [0.1], [1.3], [-77.7], [3e6], [1e30]]) - added
+    scores[0, :5] -= 1
+    assert torch.equal(run(backend, device, scores, keys), (scores + added).argmax(-1))
+
+
+def check_greedy_rows_follow_torch(backend, device, large=False):
+    for dtype in DTYPES:
+        scores, keys = normal(0)(dtype, 6, 4500).clamp(max=2), random_keys(6)
+        scores[1, [4400, 2100]], scores[2], scores[3], scores[3, 0] = torch.nan, -torch.inf, 0, -0.0
+        scores[4, 4499] = 2 + 2 * torch.finfo(dtype).eps
+        expected = scores.argmax(-1)
+        expected[5] = (scores[5].float() + noise(keys[5], 4500, device)).argmax()
+        assert torch.equal(run(backend, device, scores, keys, [True] * 5 + [False]), expected)
+
+
+def check_a_row_that_cannot_be_sampled_gets_minus_one(backend, device, large=False):
+    for dtype in DTYPES:
+        scores = normal(0)(dtype, 6, 4500)
+        scores[0, 0] = scores[1, -1] = scores[2, 3000] = -torch.nan
+        scores[2, 5] = scores[5, 2500] = scores[5, 4400] = torch.inf
+        scores[3:5], scores[4, 4321] = -torch.inf, -60000
+        assert run(backend, device, scores, random_keys(6)).tolist() == [-1, -1, -1, -1, 4321, 2500]
+
+
+def check_shapes_and_strides(backend, device, large=False):
+    scores, keys = normal(0)(torch.bfloat16, 2, 4, 101).to(device), random_keys(2, 4).to(device)
+    greedy = torch.tensor([[False], [True]], device=device).expand(2, 4)
+    expected = run("reference", device, scores, keys, greedy)
+    for index in [(), (0,), (0, 1), (slice(None), slice(1, 3)), (None,), (slice(0),), (0, slice(0))]:
+        for view in (scores, scores.mT.contiguous().mT):
+            assert torch.equal(run(backend, device, view[index], keys[index], greedy[index]), expected[index])
+
+
+def check_refusals(backend, device, large=False):
+    scores, keys, greedy = (t.to(device) for t in (torch.ones(2, 5), random_keys(2), torch.ones(2).bool()))
+    for error, arguments in [
+        (TypeError, (scores.long(), keys, greedy)),
+        (TypeError, (scores, keys.int(), greedy)),
+        (TypeError, (scores, keys, greedy.long())),
+        (ValueError, (scores, keys[:1], greedy)),
+        (ValueError, (scores, keys, greedy[:1])),
+        (ValueError, (scores[:, :0], keys, greedy)),
+        (ValueError, (scores[0, 0], keys[0], greedy[0])),
+    ]:
+        with pytest.raises(error, match="scores must"):
+            gumbel_argmax(*arguments, backend)
+
+
+def check_registration(backend, device, large=False):
+    tensors = normal(0)(torch.float16, 3, 40), random_keys(3), torch.tensor([False, True, False])
+    arguments = (*(tensor.to(device) for tensor in tensors), backend)
+    torch.library.opcheck(torch.ops.specdec_kernels.gumbel_argmax.default, arguments)
+
+
+CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_")]
