@@ -16,9 +16,12 @@ class Request:
 class Result:
     token_ids: list[int]  # the new tokens, with the EOS or the token that completed a stop string
     text: str | None  # without special tokens or the stop string; None if the decoder has no tokenizer
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop" or "length"; from an engine also "abort" or "error"
     num_prompt_tokens: int
     logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None  # the likeliest tokens in each new token's place
+    prompt_logprobs: list[float | None] | None = None  # None for the first token
+    error: str | None = None  # the cause, where `finish_reason` is "error"
 
 
 @dataclass(frozen=True)

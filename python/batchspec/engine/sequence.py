@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from batchspec.engine.constraint import Constraint
+
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -32,6 +34,13 @@ class Sequence:
     logprobs: list[float] | None = None  # None where they are not wanted
     trace: list[tuple[Tensor, Tensor]] | None = None  # likewise: each new token's logits and scores
     finish_reason: str | None = None
+    error: str | None = None
+    constraint: Constraint | None = None
+    num_top_logprobs: int = 0
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float | None] | None = None  # grows from [None] as the prompt is read
+    skip_special_tokens: bool = True
+    opens_turn: bool = False  # the answer is a new chat message, and does not continue the prompt's text
 
     @property
     def new_tokens(self) -> list[int]:
@@ -42,7 +51,7 @@ class Sequence:
         return self.max_length - len(self.tokens)
 
     def commit(self, token: int, logprob: float = 0.0) -> bool:
-        """Append a token, and say whether more may follow. Nothing else ends a sequence."""
+        """Append a token, and say whether more may follow."""
         self.tokens.append(token)
         if self.logprobs is not None:
             self.logprobs.append(logprob)
@@ -51,3 +60,6 @@ class Sequence:
         elif not self.remaining:
             self.finish_reason = "length"
         return self.finish_reason is None
+
+    def fail(self, cause: str) -> None:
+        self.finish_reason, self.error = "error", cause

@@ -1,7 +1,6 @@
 """Turns a prompt and its settings into sequences that are safe to decode."""
 
 import copy
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,13 +9,20 @@ import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList
 
+from batchspec.engine.constraint import Constraint
 from batchspec.engine.noise import derive
 from batchspec.engine.sequence import Processor, Sequence, Warpers
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
-from batchspec.requests.settings import PROCESSING, check_integer, is_set
+from batchspec.requests.chat import encode_chat
+from batchspec.requests.detokenizer import StopStrings
+from batchspec.requests.grammar import KINDS, Grammars
+from batchspec.requests.penalties import Penalties
+from batchspec.requests.settings import PENALTIES, PROCESSING, check_integer, is_set
 
 _DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
+# Below this temperature the best token is certain, and dividing by it could overflow.
+_COLDEST = 1e-20
 _WARPERS = tuple(
     getattr(transformers, f"{name}LogitsWarper")
     for name in ("Temperature", "TopK", "TopP", "MinP", "TopH", "Typical", "Epsilon", "Eta")
@@ -28,21 +34,20 @@ class Intake:
         self._model = model
         self._tokenizer = tokenizer
         self._blank = GenerationConfig()
-        # Making one of these reads the whole vocabulary.
-        self._stop_criterion = functools.lru_cache(maxsize=8)(
-            functools.partial(transformers.StopStringCriteria, tokenizer)
-        )
+        self._grammars = Grammars(tokenizer)
 
     def sequences(
         self, index: int, prompt: Any, settings: dict[str, Any], facts: ModelFacts
     ) -> list[Sequence]:
         """One for each of `num_return_sequences`."""
-        tokens = self._tokenize(prompt)
+        tokens, opens_turn = self._tokenize(prompt, settings)
         if not tokens:
             raise ValueError("it is empty")
         _check_ids("it", tokens, facts)
         max_length = _max_length(len(tokens), settings, facts)
         seed = None if settings.get("seed") is None else check_integer("seed", settings["seed"])
+        if 0 < (settings.get("temperature") or 1) < _COLDEST:
+            settings = settings | {"do_sample": False}
         if not settings.get("do_sample"):
             seed = None
         elif seed is None:
@@ -52,42 +57,40 @@ class Intake:
         for sample in range(settings.get("num_return_sequences") or 1):
             row = Sequence(index, list(tokens), len(tokens), max_length, sample)
             row.seed = seed if seed is None or not sample else derive(seed, -1 - sample)
-            row.logprobs = [] if settings.get("logprobs") else None
+            row.opens_turn = opens_turn
+            row.skip_special_tokens = settings.get("skip_special_tokens") is not False
+            _add_logprobs(row, settings, facts)
             self._add_processors(row, settings, facts)
             self._add_stops(row, settings, facts)
+            self._add_constraint(row, settings, facts)
             sequences.append(row)
         return sequences
 
-    def _tokenize(self, prompt: Any) -> list[int]:
+    def _tokenize(self, prompt: Any, settings: dict[str, Any]) -> tuple[list[int], bool]:
+        """The ids, and whether they open a chat's new turn."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise TypeError(f"expected a string, token ids or chat messages, not {type(prompt).__name__}")
         if not prompt:
-            return []
+            return [], False
         if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
             try:
-                return [operator.index(token) for token in prompt]
+                return [operator.index(token) for token in prompt], False
             except TypeError:
                 raise TypeError("token ids must be integers") from None
         if self._tokenizer is None:
             raise ValueError("it is not token ids, and the decoder has no tokenizer")
-        is_text = isinstance(prompt, str)
-        if not is_text:
-            if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
-                raise ValueError("each chat message must be a mapping with a role")
-            try:
-                prompt = self._tokenizer.apply_chat_template(
-                    prompt, add_generation_prompt=True, tokenize=False
-                )
-            except Exception as error:  # a template is a program, and raises what it likes
-                raise ValueError(f"the chat template refused it: {error}") from error
+        if not isinstance(prompt, str):
+            return encode_chat(self._tokenizer, prompt, settings)
         prompt.encode()  # names a lone surrogate, which the tokenizer would call a wrong type
-        # A template writes its own BOS.
-        return list(self._tokenizer(prompt, add_special_tokens=is_text, verbose=False)["input_ids"])
+        return list(self._tokenizer(prompt, verbose=False)["input_ids"]), False
 
     def _add_processors(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
         """The list that stock `generate` would build for this prompt alone."""
         own, allowed = settings.get("logits_processor"), settings.get("prefix_allowed_tokens_fn")
+        presence, frequency = (settings.get(name) or 0.0 for name in PENALTIES)
+        if presence or frequency:
+            own = [Penalties(row.num_prompt_tokens, presence, frequency), *(own or ())]
         if (
             row.seed is None
             and not own
@@ -123,12 +126,11 @@ class Intake:
     def _add_stops(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
         row.eos = frozenset(settings.get("eos_token_id") or ())
         row.stop_strings = settings.get("stop_strings") or ()
-        checks = []
+        checks: list[Callable[[list[int]], bool]] = []
         if row.stop_strings:
             if self._tokenizer is None:
                 raise ValueError("stop_strings needs a decoder that has a tokenizer")
-            criterion = self._stop_criterion(row.stop_strings)
-            checks.append(_check(criterion, torch.device("cpu"), criterion.maximum_token_len))
+            checks.append(StopStrings(self._tokenizer, row.stop_strings, row.tokens))
         if settings.get("max_time") is not None:
             checks.append(_check(transformers.MaxTimeCriteria(settings["max_time"]), torch.device("cpu"), 1))
         for criterion in settings.get("stopping_criteria") or ():
@@ -137,6 +139,24 @@ class Intake:
             elif type(criterion) is not transformers.MaxLengthCriteria:
                 checks.append(_check(criterion, facts.device, row.max_length))
         row.stop_checks = tuple(checks)
+
+    def _add_constraint(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
+        for kind in KINDS:
+            if settings.get(kind) is not None:
+                grammar = self._grammars.get(kind, settings[kind])
+                row.eos = row.eos or frozenset(grammar.eos)  # a complete answer has no other way to end
+                _check_ids("eos_token_id", list(row.eos), facts)
+                row.constraint = Constraint(grammar, row.num_prompt_tokens, row.eos, facts.vocab_size)
+                row.opens_turn = False  # a leading space is the grammar's
+
+
+def _add_logprobs(row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
+    row.num_top_logprobs = settings.get("top_logprobs") or 0
+    if row.num_top_logprobs > facts.vocab_size:
+        raise ValueError(f"top_logprobs={row.num_top_logprobs} exceeds the vocabulary of {facts.vocab_size}")
+    row.top_logprobs = [] if row.num_top_logprobs else None
+    row.logprobs = [] if settings.get("logprobs") or row.num_top_logprobs else None
+    row.prompt_logprobs = [None] if settings.get("prompt_logprobs") else None
 
 
 def _on_any_device(warper: Any) -> Any:

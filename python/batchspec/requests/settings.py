@@ -1,9 +1,12 @@
 """Generation settings: their names, defaults and checks. None is silently ignored."""
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 from transformers import GenerationConfig
+
+from batchspec.requests import chat, grammar
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 PROCESSING = (
@@ -29,7 +32,14 @@ PROCESSING = (
     ),
     *("renormalize_logits", "watermarking_config"),
 )
-_OURS = ("seed", "logprobs", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+PENALTIES = ("presence_penalty", "frequency_penalty")
+_SWITCHES = ("logprobs", "prompt_logprobs", "skip_special_tokens", "continue_final_message")
+_OURS = (
+    *("seed", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
+    *("top_logprobs", "tools", "chat_template_kwargs", *PENALTIES, *_SWITCHES, *grammar.KINDS),
+)
+# These end an answer with "stop" wherever it is, so a grammar could not promise that it is valid.
+_CUTTING = ("stop_strings", "stopping_criteria", "max_time", "forced_eos_token_id")
 SUPPORTED = (
     *SAMPLING,
     *PROCESSING,
@@ -53,7 +63,7 @@ REFUSED = (
     ),
 )
 _SMALLEST_INTEGER = {
-    **dict.fromkeys(("min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size", "top_logprobs"), 0),
     **dict.fromkeys(("max_new_tokens", "max_length", "num_return_sequences"), 1),
 }
 _REALS = (*(name for name in SAMPLING if name != "top_k"), "repetition_penalty", "encoder_repetition_penalty")
@@ -76,8 +86,11 @@ def from_config(config: Any) -> dict[str, Any]:
 
 
 def override(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`settings | given`, where a given `max_length` also replaces `max_new_tokens`, which outranks it."""
-    return settings | ({} if given.get("max_length") is None else {"max_new_tokens": None}) | given
+    """`settings | given`, where `max_length` also replaces `max_new_tokens`, and a grammar any other."""
+    replaced = [] if given.get("max_length") is None else ["max_new_tokens"]
+    if any(given.get(kind) is not None for kind in grammar.KINDS):
+        replaced += grammar.KINDS
+    return settings | dict.fromkeys(replaced) | given
 
 
 def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +119,10 @@ def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
             raise ValueError("num_return_sequences above 1 needs do_sample=True")
     if settings.get("exponential_decay_length_penalty") and not settings.get("eos_token_id"):
         raise ValueError("exponential_decay_length_penalty needs an eos_token_id")
+    if kinds := [kind for kind in grammar.KINDS if settings.get(kind) is not None]:
+        for name in (*kinds[1:], *_CUTTING):
+            if settings.get(name) not in (None, (), []):
+                raise ValueError(f"{kinds[0]} cannot be combined with {name}")
     return settings
 
 
@@ -122,14 +139,17 @@ def _checked(name: str, value: Any) -> Any:
         return None
     if name in _SMALLEST_INTEGER:
         return check_integer(name, value, _SMALLEST_INTEGER[name])
-    if name in _REALS or name == "max_time":
+    if name in grammar.KINDS:
+        return grammar.source_of(name, value)
+    if name in (*_REALS, *PENALTIES, "max_time"):
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, not {value!r}")
         highest = 1.0 if name in ("top_p", "min_p", "top_h", "typical_p") else 1e30
-        if not 0 <= float(value) <= highest:
+        lowest, highest = (-2.0, 2.0) if name in PENALTIES else (0.0, highest)
+        if not lowest <= float(value) <= highest:
             raise ValueError(f"{name} is out of range: {value}")
         return float(value)
-    if name in ("do_sample", "logprobs") and not isinstance(value, bool):
+    if name in ("do_sample", *_SWITCHES) and not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     if name == "eos_token_id":
         ids = value.tolist() if hasattr(value, "tolist") else value
@@ -143,4 +163,13 @@ def _checked(name: str, value: Any) -> Any:
         isinstance(value, list | tuple) and all(map(callable, value))
     ):
         raise TypeError(f"{name} must be a list of callables")
+    if name == "tools" and not (
+        isinstance(value, list | tuple) and all(isinstance(tool, dict) or callable(tool) for tool in value)
+    ):
+        raise TypeError("tools must be a list of JSON schemas or functions")
+    if name == "chat_template_kwargs":
+        if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+            raise TypeError(f"chat_template_kwargs must be a dict with string keys, not {value!r:.60}")
+        if reserved := [key for key in value if key in chat.RESERVED]:
+            raise ValueError(f"chat_template_kwargs holds a template's variables, and {reserved[0]} is none")
     return value
