@@ -1,0 +1,134 @@
+"""Multi-token prediction: one more layer of the target's own kind, which is stored in its checkpoint.
+
+The layer runs as a one-layer model of the target's family, so that transformers converts its weights and
+supplies its attention, experts and RoPE.
+"""
+
+import copy
+import re
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from batchspec.drafters.heads.checkpoint import Checkpoint, fill, refuse_tensors
+from batchspec.drafters.heads.head import Head, embed, place_of, vocab_size
+from batchspec.errors import UnsupportedModelError
+from batchspec.model.attention import SURVEY, Survey
+from batchspec.model.clone import clone
+from batchspec.model.facts import Attention
+
+# The parts around the layer, by the names that DeepSeek, Qwen, Ernie and others give them.
+_PARTS = {
+    "enorm": ("enorm", "pre_fc_norm_embedding", "mtp_emb_norm.0"),
+    "hnorm": ("hnorm", "pre_fc_norm_hidden", "mtp_hidden_norm.0"),
+    "eh_proj": ("eh_proj", "fc", "mtp_linear_proj.0"),
+    "norm": ("norm", "shared_head.norm", "transformer.shared_head.norm", "final_layernorm"),
+}
+_COPIES = ("embed_tokens", "word_embeddings", "shared_head.head", "transformer.shared_head.output")
+
+
+class Mtp(Head):
+    kind = "MTP"
+
+    def __init__(self, target: Any, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        config, (device, dtype) = target.config.get_text_config(decoder=True), place_of(target)
+        self.target_width, self.target_depth = config.hidden_size, config.num_hidden_layers
+        self.target_vocab_size, self.taps = vocab_size(target), (config.num_hidden_layers,)
+        parts, layer = _read(target, checkpoint)
+        final_norm = parts.pop("norm.weight", None)
+        with torch.device("meta"):
+            kind = type(target.get_decoder().norm)
+            self.enorm, self.hnorm = (kind(config.hidden_size, eps=config.rms_norm_eps) for _ in "eh")
+            self.eh_proj = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        fill(self, parts)
+        self.to(device, dtype)
+        self.decoder = _decoder(target, layer if final_norm is None else layer | {"norm.weight": final_norm})
+        self._attention = self._survey()
+
+    @property
+    def attention(self) -> tuple[Attention, ...]:
+        return self._attention
+
+    def features(self, hidden: Tensor) -> Tensor:
+        return hidden.to(self.hnorm.weight)
+
+    def forward(self, ids: Tensor, features: Tensor, positions: Tensor, memory: Any) -> Tensor:
+        """The next features. Each token comes with the features of the position before it."""
+        both = torch.cat([self.enorm(embed(self.embed_tokens, ids, features)), self.hnorm(features)], dim=-1)
+        inputs = {"inputs_embeds": self.eh_proj(both)[None], "position_ids": positions[None]}
+        x: Tensor = self.decoder(**inputs, use_cache=False, batchspec_step=memory)[0][0]
+        return x
+
+    def logits(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.lm_head(features)
+        return logits
+
+    def _embedding(self, theirs: Any) -> nn.Module:
+        return clone(theirs)
+
+    @torch.inference_mode()
+    def _survey(self) -> tuple[Attention, ...]:
+        found, x = Survey(sys.maxsize), self.hnorm.weight.new_zeros(1, 2, self.target_width)
+        mask = torch.ones((1, 2), dtype=torch.int64, device=x.device)
+        clone(self.decoder, SURVEY)(
+            inputs_embeds=x, attention_mask=mask, use_cache=False, batchspec_step=found
+        )
+        return tuple(found.attention)
+
+
+def _read(target: Any, checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The tensors around the first prediction layer under our names, and its own as those of a layer 0."""
+    if not checkpoint.name:
+        raise UnsupportedModelError("it was not loaded from a checkpoint, and only that has an MTP layer")
+    depth = target.config.get_text_config(decoder=True).num_hidden_layers
+    prefix = re.compile(
+        rf"(model\.)?(language_model\.)?"
+        rf"(layers\.{depth}\.|mtp\.layers\.0\.|mtp\.(?!layers\.)|mtp_block\.0\.|(?=mtp_\w+\.0\.))"
+    )
+    if not (tensors := checkpoint.tensors(prefix.match)):
+        raise UnsupportedModelError("its checkpoint has no MTP layer")
+    ours = {f"{theirs}.weight": f"{part}.weight" for part, names in _PARTS.items() for theirs in names}
+    parts, layer = {}, {}
+    for key, tensor in tensors.items():
+        name = prefix.sub("", key, count=1)
+        if name in ours:
+            parts[ours[name]] = tensor
+        elif name.removesuffix(".weight") not in _COPIES:
+            layer[f"layers.0.{name}"] = tensor
+    if any("mtp_block.0." in key for key in tensors):  # Ernie's ends in the target's own norm
+        parts["norm.weight"] = target.get_decoder().norm.weight.detach()
+    return parts, layer
+
+
+def _decoder(target: Any, tensors: dict[str, Tensor]) -> nn.Module:
+    config, (device, dtype) = copy.deepcopy(target.config.get_text_config(decoder=True)), place_of(target)
+    config.num_mtp_layers = getattr(config, "num_mtp_layers", None) or 1
+    if hasattr(config, "layer_types") and not getattr(config, "mtp_layer_types", None):
+        config.mtp_layer_types = ["full_attention"] * config.num_mtp_layers
+    if hasattr(config, "mlp_layer_types") and not getattr(config, "mtp_mlp_layer_types", None):
+        config.mtp_mlp_layer_types = config.mlp_layer_types[-1:] * config.num_mtp_layers
+    config = config.get_mtp_config()
+    kinds = getattr(config, "layer_types", None) or ["full_attention"]
+    if kinds[0] not in ("full_attention", "sliding_attention"):
+        raise UnsupportedModelError(f"an MTP layer of the kind {kinds[0]!r} is not implemented")
+    config.num_hidden_layers, config.vocab_size, config.pad_token_id = 1, 1, None  # it is fed embeddings
+    vars(config).pop("quantization_config", None)
+    if any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors.values()):
+        config.quantization_config = copy.deepcopy(target.config.quantization_config)
+    decoder: nn.Module
+    decoder, report = type(target.get_decoder()).from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors | {"embed_tokens.weight": torch.zeros(1, config.hidden_size)},
+        dtype=dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    misfits = [
+        f"{name} is {list(found)}, not {list(place)}" for name, found, place in report["mismatched_keys"]
+    ]
+    refuse_tensors(report["missing_keys"], report["unexpected_keys"], misfits)
+    return decoder.to(device)

@@ -1,0 +1,263 @@
+"""Tiny random heads, each built, saved and run by code that is not ours.
+
+An oracle takes a row's tokens and the draft that was made for it, and gives the `[len(draft), V]` logits of
+that draft. It starts from nothing each time, with hidden states from a stock forward of the target.
+"""
+
+import copy
+import importlib
+import json
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
+from transformers.modeling_layers import MtpModel
+
+from tests.decoding.models import VOCAB, build, target
+
+DEPTH, BLOCK, MASK = 8, 6, 5  # with 8 layers, EAGLE-3's default taps are distinct
+DRAFT_IDS = torch.tensor([i for i in range(VOCAB) if i % 4 != 1])
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
+}
+
+
+@dataclass
+class Case:
+    target: Any
+    draft: Any  # a folder, "mtp" or a loaded assistant
+    oracle: Any
+
+
+def deep_target():
+    return target(num_hidden_layers=DEPTH)
+
+
+def package(name):
+    """These need other releases of torch and transformers, so `make test` installs them without."""
+    pytest.importorskip(name.partition(".")[0], reason="it is installed by make test")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return importlib.import_module(name)
+
+
+def randomized(module):
+    """Norms too, so that one in another's place shows."""
+    generator = torch.Generator().manual_seed(3)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(0.25 * noise + (parameter.dim() == 1))
+    return module.eval()
+
+
+def states(model, tokens, indices):
+    """Of every token but the last, which the target has not read."""
+    hidden = model(torch.tensor([tokens[:-1]]), output_hidden_states=True, use_cache=False).hidden_states
+    return torch.cat([hidden[i] for i in indices], dim=-1)
+
+
+def block(model, tokens):
+    return model.get_input_embeddings()(torch.tensor([[tokens[-1]] + [MASK] * (BLOCK - 1)]))
+
+
+def spread(logits):
+    """From EAGLE-3's vocabulary to the target's."""
+    return torch.full((len(logits), VOCAB), -torch.inf).index_copy(1, DRAFT_IDS, logits)
+
+
+def map_vocabulary(head):
+    head.d2t.copy_(DRAFT_IDS - torch.arange(len(DRAFT_IDS)))
+    head.t2d.copy_(torch.isin(torch.arange(VOCAB), DRAFT_IDS))
+
+
+def zlab(folder, **settings):
+    dflash, model = package("dflash.model"), deep_target()
+    defaults = {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": [0, 3, 7]}, "block_size": BLOCK}
+    config = Qwen3Config(
+        **SIZES | defaults | settings, vocab_size=VOCAB, num_hidden_layers=2, num_target_layers=DEPTH
+    )
+    head = randomized(dflash.DFlashDraftModel(config))
+    head.save_pretrained(folder)
+    scale = getattr(config, "dflash_config", {}).get("input_embedding_scale", 1)
+
+    def oracle(tokens, draft):
+        hidden = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+        output = head(
+            position_ids=torch.arange(len(tokens) - 1 + BLOCK)[None],
+            noise_embedding=block(model, tokens) * scale,
+            target_hidden=dflash.extract_context_feature(hidden, head.target_layer_ids),
+        )
+        return head.compute_logits(output[0, 1 : len(draft) + 1], model.lm_head)
+
+    return Case(model, folder, oracle)
+
+
+def assistant(folder, model=None, loaded=False):
+    model = model or deep_target()
+    layer_ids = [0, model.config.num_hidden_layers - 1]
+    config = transformers.MuseGlimmerAssistantConfig(
+        **SIZES,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=BLOCK + 1,
+        block_size=BLOCK,
+        mask_token_id=MASK,
+        target_layer_ids=layer_ids,
+    )
+    head = randomized(transformers.MuseGlimmerAssistantModel(config))
+    head.save_pretrained(folder)
+
+    def oracle(tokens, draft):
+        cache = transformers.cache_utils.DFlashCache(config=config)
+        cache.activate_past_recording()
+        cache.set_previous_accepted_tokens(len(tokens) - 1)
+        context = states(model, tokens, [i + 1 for i in layer_ids])
+        output = head(block(model, tokens), context, None, None, cache)
+        return model.get_output_embeddings()(output.last_hidden_state[0, 1 : len(draft) + 1])
+
+    return Case(model, head if loaded else folder, oracle)
+
+
+def specforge(folder, pickled=False, **settings):
+    """`pickled` is the authors' form: a `.bin` file with no embedding, and a config from transformers 4."""
+    eagle, model = package("specforge.modeling.draft.llama3_eagle"), deep_target()
+    config = LlamaConfig(
+        **SIZES | settings, vocab_size=VOCAB, num_hidden_layers=1, draft_vocab_size=len(DRAFT_IDS)
+    )
+    head = randomized(eagle.LlamaForCausalLMEagle3(config))
+    map_vocabulary(head)
+    head.save_pretrained(folder)
+    if pickled:
+        head.embed_tokens = model.get_input_embeddings()
+        tensors = load_file(folder / "model.safetensors")
+        del tensors["embed_tokens.weight"]
+        torch.save(tensors, folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+        edit_config(folder, rope_parameters=None, rope_scaling=None, rope_theta=50.0)
+    layer_ids = package("specforge.algorithms.model_providers").resolve_eagle_capture_layers(
+        mock.Mock(**{"model.aux_hidden_state_layer_ids": None}), config, model.config
+    )
+
+    @torch.compiler.set_stance("force_eager")
+    def oracle(tokens, draft):
+        """Its training loop, in which each step shifts the tokens by one and attends to the steps before."""
+        features = head.project_hidden_states(states(model, tokens, [i + 1 for i in layer_ids]))
+        length, cache, logits = len(tokens) - 1, [[], []], []
+        mask = torch.full((length, length), -torch.inf).triu(1)
+        for step in range(len(draft)):
+            embeddings = head.embed_input_ids(torch.tensor([(tokens + draft)[step + 1 :][:length]]))
+            features = head.backbone(embeddings, features, cache, mask, torch.arange(length)[None])
+            logits.append(head.compute_logits(features)[0, -1])
+        return spread(torch.stack(logits))
+
+    return Case(model, folder, oracle)
+
+
+def speculators(folder, family="llama", layers=1, **settings):
+    with mock.patch.dict(sys.modules):  # its training data needs packages of its own
+        sys.modules["speculators.train.data"] = mock.Mock()
+        library = package("speculators")
+        imported = dict(sys.modules)
+    sys.modules.update(imported)
+    model, sizes = deep_target(), SIZES | settings.pop("sizes", {})
+    sizes = transformers.AutoConfig.for_model(
+        family, **sizes, vocab_size=VOCAB, num_hidden_layers=layers, attn_implementation="eager"
+    )
+    config = library.Eagle3SpeculatorConfig(
+        transformer_layer_config=sizes, draft_vocab_size=len(DRAFT_IDS), **settings
+    )
+    head = randomized(library.Eagle3DraftModel(config))
+    map_vocabulary(head)
+    head.save_pretrained(folder)
+    taps = settings.get("eagle_aux_hidden_state_layer_ids", [2, DEPTH // 2, DEPTH - 3])
+
+    def oracle(tokens, draft):
+        """Its training forward. Later positions, whose states are filler, only carry the draft's tokens."""
+        ids, logits = torch.tensor([tokens[1:] + draft[:-1]]), []
+        hidden = torch.nn.functional.pad(states(model, tokens, taps), (0, 0, 0, len(draft) - 1))
+        with head.lm_head.register_forward_hook(lambda _, __, out: logits.append(out[0, len(tokens) - 2])):
+            head(hidden, ids, torch.zeros_like(ids), ttt_steps=len(draft))
+        return spread(torch.stack(logits))
+
+    return Case(model, folder, oracle)
+
+
+def mtp(folder, family="glm4_moe", **sizes):
+    """transformers loads and runs the layer. It drafts one token, so the oracle feeds it its own output."""
+    model = AutoModelForCausalLM.from_pretrained(save_with_mtp(folder, family, **sizes))
+    twin = copy.deepcopy(model)
+    if family.startswith("qwen3"):  # stock loads this layout only for the families that declare it
+        twin.config.num_mtp_layers, twin.config.mtp_layer_types = 1, ["full_attention"]
+    if twin.config.num_hidden_layers < 46:  # it knows the MTP layers of the published sizes only
+        twin._keys_to_ignore_on_load_unexpected = [rf"layers\.{twin.config.num_hidden_layers}\.", "mtp"]
+    head = MtpModel.from_pretrained(twin).eval()
+
+    def oracle(tokens, draft):
+        features, ids, logits, outputs = states(model, tokens, [-1]), tokens[1:], [], []
+        with head.layers[0].register_forward_hook(lambda _, __, output: outputs.append(output[:, -1:])):
+            for token in draft:
+                positions = torch.arange(1, len(ids) + 1)[None]
+                logits.append(head(torch.tensor([ids]), features, None, positions, None)[1][0, 0])
+                features, ids = torch.cat([features, outputs[-1]], dim=1), [*ids, token]
+        return torch.stack(logits)
+
+    return Case(model, "mtp", oracle)
+
+
+def save_with_mtp(folder, family, **sizes):
+    """A checkpoint with an MTP layer in the family's layout. The layer is another model's last."""
+    model = build(family, **sizes)
+    randomized(build(family, seed=1, **sizes)).save_pretrained(folder)
+    last = f"model.layers.{model.config.num_hidden_layers - 1}."
+    layer = {
+        name.removeprefix(last): tensor
+        for name, tensor in load_file(folder / "model.safetensors").items()
+        if name.startswith(last)
+    }
+    model.save_pretrained(folder)
+    generator = torch.Generator().manual_seed(4)
+    norms = (1 + 0.25 * torch.randn(3, 32, generator=generator)).unbind()
+    parts = [*map(torch.clone, norms), 0.25 * torch.randn(32, 64, generator=generator)]
+    if family.startswith(("qwen3", "mellum")):
+        prefix = "mtp.layers.0."
+        names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc"]
+    elif family == "ernie4_5_moe":
+        prefix = "model.mtp_block.0."
+        names = ["model.mtp_emb_norm.0", "model.mtp_hidden_norm.0", None, "model.mtp_linear_proj.0"]
+    else:
+        prefix = f"model.layers.{model.config.num_hidden_layers}."
+        names = [prefix + name for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+        layer["embed_tokens.weight"] = model.get_input_embeddings().weight.detach().clone()
+        layer["shared_head.head.weight"] = model.lm_head.weight.detach().clone()
+    added = {prefix + name: tensor for name, tensor in layer.items()}
+    edit_tensors(
+        folder, added | {f"{name}.weight": part for name, part in zip(names, parts, strict=True) if name}
+    )
+    return folder
+
+
+def edit_config(folder, **changes):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    path = Path(folder) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
