@@ -26,9 +26,9 @@ def decoding() -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
         def decorated(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             on_host = torch.get_default_device().type == "cpu"  # setting it slows every operation down
             modes, device = overrides._get_current_function_mode_stack(), _device.CURRENT_DEVICE
-            depth = torch._C._len_torch_dispatch_stack()
-            inference = torch._C._InferenceMode(True)  # it restores all of autograd's state, and only once
+            depth, inference = torch._C._len_torch_dispatch_stack(), None
             try:
+                inference = torch._C._InferenceMode(True)  # it restores autograd's whole state, once
                 inference.__enter__()
                 with nullcontext() if on_host else torch.device("cpu"):
                     result = function(*args, **kwargs)
@@ -36,7 +36,8 @@ def decoding() -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt):  # a mode that its frames hold would end much later
                     traceback.clear_frames(error.__traceback__)
-                inference.__exit__(None, None, None)
+                if inference is not None:
+                    inference.__exit__(None, None, None)
                 while torch._C._len_torch_dispatch_stack() > depth:
                     _python_dispatch._pop_mode()
                 while torch._C._len_torch_function_stack():
