@@ -12,9 +12,9 @@ from types import ModuleType
 import torch
 
 FAMILIES = {
-    "reference": ("realign", "attention", "linear", "sampling"),
-    "cpu": ("realign", "attention", "linear", "sampling"),
-    "triton": ("realign", "attention", "linear", "sampling"),
+    "reference": ("realign", "attention", "linear", "sampling", "state"),
+    "cpu": ("realign", "attention", "linear", "sampling", "state"),
+    "triton": ("realign", "attention", "linear", "sampling", "state"),
     "cuda": ("realign",),
 }
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}

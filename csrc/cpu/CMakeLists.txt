@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp ../bindings/cpu*.cpp)
 pybind11_add_module(_cpu NO_EXTRAS ${sources}
-  compute/attention.cpp compute/dispatch.cpp compute/linear.cpp compute/path_portable.cpp)
+  compute/attention.cpp compute/dispatch.cpp compute/linear.cpp compute/path_portable.cpp compute/state.cpp)
 if(NOT MSVC)
   # Without contraction, the source alone fixes each rounding.
   target_compile_options(_cpu PRIVATE -Wall -Wextra -ffp-contract=off)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/compute/api.h"
+#include "cpu/compute/state.h"
 
 namespace specdec::compute {
 
@@ -44,6 +45,7 @@ struct Kernels {
   Index element_size;
   LinearKernel linear, transposed_linear;
   AttentionKernel attention;
+  StateKernel state;
 };
 
 // Throws std::invalid_argument for a path that this processor or build lacks.

@@ -4,6 +4,7 @@
 #include "cpu/compute/tile_attention.h"
 #include "cpu/compute/tile_dot.h"
 #include "cpu/compute/tile_panel.h"
+#include "cpu/compute/tile_state.h"
 
 namespace specdec::compute {
 namespace {
@@ -11,7 +12,8 @@ namespace {
 template <class Format>
 Kernels kernels_for() {
   using T = typename Format::Element;
-  return {sizeof(T), DotLinear<Format>::kKernel, PanelLinear<T>::kKernel, BlockAttention<Format>::kKernel};
+  return {sizeof(T), DotLinear<Format>::kKernel, PanelLinear<T>::kKernel, BlockAttention<Format>::kKernel,
+          kStateKernel<T>};
 }
 
 inline Kernels widened_kernels(Dtype dtype) {
