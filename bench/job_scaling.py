@@ -14,11 +14,21 @@ import time
 from pathlib import Path
 
 import psutil
+from tokenizers import Tokenizer, models
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from bench import report
-from tests.jobs.tiny import save_model
 
 FLAGS = ("--raw", "--max-new-tokens", "1", "--batch-size", "64", "--device", "cpu", "--quiet")
+
+
+def save_model(folder: Path) -> str:
+    """Random weights, and a token for each digit."""
+    digits = Tokenizer(models.BPE({str(digit): digit for digit in range(10)}, []))
+    PreTrainedTokenizerFast(tokenizer_object=digits).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=10, **sizes)).save_pretrained(folder)
+    return str(folder)
 
 
 def measure(model: str, folder: Path, num_rows: int) -> dict[str, float]:
