@@ -7,7 +7,7 @@ import random
 import pytest
 
 from batchspec.jobs.errors import JobError
-from batchspec.jobs.lines import MAX_ROW_CHARACTERS
+from batchspec.jobs.formats.text import MAX_ROW_CHARACTERS
 from batchspec.jobs.rows import Reader
 from batchspec.jobs.settings import combine, derive_seed
 
@@ -171,6 +171,14 @@ def test_a_bad_json_row_spoils_no_other(line, cause):
         assert cause in bad.error and bad.line == 2
 
 
+@pytest.mark.parametrize("first", ['["a"]', "[1, 2]", '[{"prompt": "a"}]', "[", "{", '["a"', "]"])
+def test_a_bad_first_line_of_jsonl_spoils_no_other(first):
+    names = ["a.jsonl", "standard input"] if first.endswith(('"]', "}]")) else ["a.jsonl"]
+    for name in names:
+        bad, good = read(first + '\n{"prompt": "b"}\n', name)
+        assert bad.error and (good.line, good.turns, good.error) == (2, ["b"], None)
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [("b,Hello, world", "more cells"), ('b,"Hi" there', "quote"), ("b,", "empty"), ("b", "empty")],
@@ -223,7 +231,7 @@ def test_size_limit(name, layout, filler):
 
 
 def test_a_long_json_line_may_be_cut_anywhere(monkeypatch):
-    monkeypatch.setattr("batchspec.jobs.lines.MAX_ROW_CHARACTERS", 11)
+    monkeypatch.setattr("batchspec.jobs.formats.text.MAX_ROW_CHARACTERS", 11)
     rng = random.Random(0)
     prompts = ["x" + "".join(rng.choices('\\"[]{}, \n`', k=rng.randrange(30))) for _ in range(300)]
     rows = read(json.dumps([{"prompt": prompt} for prompt in prompts]), "a.json")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .json_entries import loads
+from .formats.jsonl import parse
 
 DEFAULT_MAX_NEW_TOKENS = 256
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -42,13 +42,10 @@ def _boolean(value: Any) -> bool:
 
 
 def _strings(value: Any) -> list[str]:
-    try:
-        if isinstance(value, str):
-            value = loads(value) if re.match(r'\s*\[\s*"', value) else [value]
-        if isinstance(value, list) and all(isinstance(item, str) for item in value):
-            return value
-    except ValueError:
-        pass
+    if isinstance(value, str):
+        value = parse(0, value).value if re.match(r'\s*\[\s*"', value) else [value]
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return value
     raise ValueError("a string or a JSON list of strings")
 
 

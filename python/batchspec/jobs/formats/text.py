@@ -1,0 +1,58 @@
+"""Text: a row per line. The other formats are read from the same lines, whose length is bounded."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+from ..errors import JobError
+
+MAX_ROW_CHARACTERS = 2_000_000
+OVERSIZED = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+
+Lines = Iterator[tuple[int, str]]
+
+
+class Entry(NamedTuple):
+    """A row as its format gives it: a prompt, a dict of fields, or the ValueError that says why not."""
+
+    line: int
+    value: Any
+
+
+class _Borrowed(io.TextIOWrapper):
+    def close(self) -> None:
+        """The stream is read twice, so it must outlive its wrapper."""
+
+
+def read_lines(stream: IO[bytes], head: bytes, encoding: str | None) -> Lines:
+    """Numbered lines; a long one comes in parts. Bad bytes become surrogates, which fail only their row."""
+    if encoding is None or head.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
+        encoding = json.detect_encoding(head)
+    line = 1
+    try:
+        file = _Borrowed(stream, encoding, "surrogateescape")
+        while text := file.readline(MAX_ROW_CHARACTERS + 2):
+            # Files that were joined carry byte-order marks in the middle. DOS ends a file with Ctrl-Z.
+            yield line, text.lstrip("\ufeff\x1a")
+            line += text.endswith("\n")
+    except LookupError:
+        raise JobError(f"--encoding {encoding} is not a known text encoding") from None
+    except UnicodeError as error:
+        raise JobError(f"the input is not valid {encoding} at or after line {line}: {error}") from None
+
+
+def is_filler(text: str) -> bool:
+    """Blank, or the Markdown fence around data that was copied from a chat."""
+    return bool(re.fullmatch(r"(```\w{0,8})?", text.strip()))
+
+
+def read(lines: Lines) -> Iterator[Entry]:
+    for line, text in lines:
+        if len(text.removesuffix("\n")) > MAX_ROW_CHARACTERS:
+            yield Entry(line, ValueError(OVERSIZED))
+            while not text.endswith("\n"):
+                _, text = next(lines, (line, "\n"))
+        elif text.strip():
+            yield Entry(line, text.rstrip())
