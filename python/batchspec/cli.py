@@ -9,7 +9,7 @@ from typing import Any
 
 from .jobs import flags, models
 from .jobs.answers import Conversation, error_record, uses_chat_template
-from .jobs.errors import JobError
+from .jobs.errors import JobError, first_line
 from .jobs.job import Job, run
 from .jobs.rows import Reader
 from .jobs.settings import SETTINGS
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        return _fail(2, models.first_line(error) + _how_to_resume(args))
+        return _fail(2, first_line(error) + _how_to_resume(args))
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "memory" not in str(error):
             raise

@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 
 from batchspec.cli import main
+from batchspec.jobs.local_ray import LOOPBACK_ONLY
 from tests.jobs.tiny import save_model
+
+# Some tests import Ray before they start a cluster.
+os.environ.update(LOOPBACK_ONLY)
 
 COMMAND = [sys.executable, "-m", "batchspec"]
 

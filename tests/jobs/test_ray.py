@@ -92,6 +92,14 @@ def test_an_existing_cluster_is_used_and_a_workers_error_is_short(target, monkey
     assert "top_p" in run.stderr.splitlines()[-1]
 
 
+def test_no_local_cluster_starts_if_ray_was_imported_to_listen_everywhere(monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("it started"))
+    with pytest.raises(JobError, match="RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"), local_cluster():
+        pass
+
+
 def test_workers_get_a_gpu_each_or_share_the_cores():
     def nodes(*resources):
         return [{"Alive": True, "Resources": r} for r in resources] + [

@@ -1,27 +1,20 @@
 """A job's rows through Ray Data. The driver still reads the input and alone writes the output."""
 
-from __future__ import annotations
-
 import importlib.util
 import logging
-import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import models
+from batchspec.progress import Tokens
+
 from .answers import Answerer
-from .errors import JobError
+from .errors import JobError, first_line
 from .local_ray import local_cluster
-from .output import Output, Record
-from .progress import Tokens, report
+from .output import Record
 from .rows import Row
-
-if TYPE_CHECKING:
-    from .job import Job
 
 # A task's last rows leave its batch part empty, and a worker that dies loses its task.
 _BATCHES_PER_TASK = 16
@@ -30,20 +23,17 @@ _BATCHES_PER_TASK = 16
 class Worker:
     """Takes pickled lists of rows. Gives for each its records and token counts, or the job's error."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, load: Callable[[], Answerer]) -> None:
+        self._load = load
         self._answerer: Answerer | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"outcome": [pickle.dumps(self._answer(pickle.loads(rows))) for rows in batch["rows"]]}
 
     def _answer(self, rows: list[Row]) -> tuple[list[Record], Tokens] | JobError:
-        job = self._job
         try:
             # Loaded here, since an error in the constructor reaches the driver only as a traceback.
-            self._answerer = self._answerer or Answerer(
-                models.load(job.target, job.draft, job.options), job.settings, job.raw
-            )
+            self._answerer = self._answerer or self._load()
         except JobError as error:
             return error
         records: list[Record] = []
@@ -51,33 +41,25 @@ class Worker:
         return records, Tokens.of(self._answerer.decoder.stats)
 
 
-def run_on_ray(
-    job: Job,
-    rows: Iterator[Row],
-    output: Output,
-    total: int | None,
-    quiet: bool,
-    address: str,
-    workers: int | None,
-) -> None:
-    if not all(map(importlib.util.find_spec, ("ray", "pyarrow"))):
-        raise JobError("--ray needs Ray Data: pip install 'batchspec[ray]'")
-    if job.options.get("device") not in (None, "cpu", "cuda"):
-        raise JobError("with --ray, --device is cpu or cuda, since Ray chooses each worker's GPU")
-    # A worker's working directory need not be ours.
-    job = replace(job, target=_absolute(job.target), draft=job.draft and _absolute(job.draft))
-    with local_cluster(workers or 1) if address == "local" else _connection(address):
-        import pyarrow
+class Cluster:
+    """Answers rows as an `Answerer` does, with one in each worker."""
+
+    def __init__(self, load: Callable[[], Answerer], options: dict[str, Any], workers: int | None) -> None:
         import ray
 
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
+        self._load = load
+        self._task_size = _BATCHES_PER_TASK * options.get("batch_size", 8)
+        self._workers, self._resources = _share(ray.nodes(), workers, options.get("device"))
+        self.tokens = Tokens()  # of the tasks that have ended
 
-        workers, resources = _share(ray.nodes(), workers, job.options.get("device"))
-        size = _BATCHES_PER_TASK * job.options.get("batch_size", 8)
-        if total is not None:
-            size = min(size, -(-(total - output.num_rows) // workers))
+    def answer(self, rows: Iterator[Row], emit: Callable[[Record], None], num_rows: int | None) -> None:
+        import pyarrow
+        import ray
+
+        size = min(self._task_size, -(-num_rows // self._workers)) if num_rows else self._task_size
         # The object store holds the rows, and spills them to disk, so workers need not see the input file.
         blocks = []
         while chunk := list(islice(rows, size)):
@@ -86,17 +68,15 @@ def run_on_ray(
             return
         dataset = ray.data.from_arrow_refs(blocks).map_batches(
             Worker,
-            fn_constructor_args=(job,),
+            fn_constructor_args=(self._load,),
             batch_size=1,
-            compute=ray.data.ActorPoolStrategy(size=min(workers, len(blocks))),
-            **resources,
+            compute=ray.data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
+            **self._resources,
         )
-        tokens = Tokens()
-        with report(output, total, lambda: tokens, quiet):
-            for records, counts in _outcomes(dataset):
-                for record in records:
-                    output.write(record)
-                tokens = Tokens(*map(sum, zip(tokens, counts, strict=True)))
+        for records, counts in _outcomes(dataset):
+            for record in records:
+                emit(record)
+            self.tokens = Tokens(*map(sum, zip(self.tokens, counts, strict=True)))
 
 
 def _outcomes(dataset: Any) -> Iterator[tuple[list[Record], Tokens]]:
@@ -110,7 +90,7 @@ def _outcomes(dataset: Any) -> Iterator[tuple[list[Record], Tokens]]:
                     raise outcome
                 yield outcome
     except RayError as error:
-        raise JobError(f"a Ray worker failed: {models.first_line(getattr(error, 'cause', error))}") from error
+        raise JobError(f"a Ray worker failed: {first_line(getattr(error, 'cause', error))}") from error
 
 
 def _share(
@@ -131,20 +111,24 @@ def _share(
     raise JobError(f"the cluster has {sum(cores)} cores, and each worker needs one")
 
 
-def _absolute(name: str) -> str:
-    return os.path.abspath(name) if name != "ngram" and os.path.isdir(name) else name
-
-
 @contextmanager
-def _connection(address: str) -> Iterator[None]:
-    import ray
-
+def connect(address: str, workers: int | None, device: str | None) -> Iterator[None]:
+    if not all(map(importlib.util.find_spec, ("ray", "pyarrow"))):
+        raise JobError("--ray needs Ray Data: pip install 'batchspec[ray]'")
+    if device not in (None, "cpu", "cuda"):
+        raise JobError("with --ray, --device is cpu or cuda, since Ray chooses each worker's GPU")
     if "://" in address:
         raise JobError("Ray Data does not run over Ray Client; start the job on a node, with --ray auto")
+    if address == "local":
+        with local_cluster(workers or 1):
+            yield
+        return
+    import ray
+
     try:
         ray.init(address=address, logging_level="error")
     except (ConnectionError, ValueError) as error:
-        raise JobError(f"cannot join the Ray cluster at {address}: {models.first_line(error)}") from error
+        raise JobError(f"cannot join the Ray cluster at {address}: {first_line(error)}") from error
     try:
         yield
     finally:

@@ -2,17 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from . import models, progress
+from batchspec.progress import Tokens, bar
+
+from . import cluster, models
 from .answers import Answerer
 from .errors import JobError
 from .output import Output, OutputFile, claim
-from .rows import Reader, Row
+from .rows import Reader
 from .settings import DEFAULT_MAX_NEW_TOKENS
 from .source import Source, from_file, from_prompts
 
@@ -44,6 +47,9 @@ class Job:
         if self.draft not in (None, "ngram", self.target):
             models.identify(str(self.draft))
         return version
+
+    def load(self) -> Answerer:
+        return Answerer(models.load(self.target, self.draft, self.options), self.settings, self.raw)
 
     def describe(self, source: Source, target_version: str) -> dict[str, Any]:
         """All that decides the answers. The draft, the batch size and the like decide only the speed."""
@@ -83,11 +89,16 @@ def run(
         if output.num_rows == source.num_rows:
             print(f"all {output.num_rows:,} rows were already written", file=sys.stderr)
         elif ray is None:
-            _run_here(job, missing, output, source.num_rows, quiet)
+            answerer = job.load()
+            with _report(output, source.num_rows, lambda: Tokens.of(answerer.decoder.stats), quiet):
+                answerer.answer(missing, output.write)
         else:
-            from .cluster import run_on_ray
-
-            run_on_ray(job, missing, output, source.num_rows, quiet, ray, workers)
+            stack.enter_context(cluster.connect(ray, workers, job.options.get("device")))
+            # A worker's working directory need not be ours.
+            job = replace(job, target=_absolute(job.target), draft=job.draft and _absolute(job.draft))
+            pool = cluster.Cluster(job.load, job.options, workers)
+            with _report(output, source.num_rows, lambda: pool.tokens, quiet):
+                pool.answer(missing, output.write, source.num_rows and source.num_rows - output.num_rows)
         if source.num_rows is None:
             _note_ignored(job.reader)
             if not output.num_rows:
@@ -95,11 +106,22 @@ def run(
     return output
 
 
-def _run_here(job: Job, rows: Iterator[Row], output: Output, total: int | None, quiet: bool) -> None:
-    decoder = models.load(job.target, job.draft, job.options)
-    answerer = Answerer(decoder, job.settings, job.raw)
-    with progress.report(output, total, lambda: progress.Tokens.of(decoder.stats), quiet):
-        answerer.answer(rows, output.write)
+@contextmanager
+def _report(output: Output, total: int | None, tokens: Callable[[], Tokens], quiet: bool) -> Iterator[None]:
+    earlier, start = output.num_rows, time.monotonic()
+    with bar(lambda: output.num_rows, total, tokens, quiet):
+        yield
+    if not quiet:
+        seconds, rows = time.monotonic() - start, output.num_rows - earlier
+        print(
+            f"{rows:,} row{'s' * (rows != 1)}{f' (and {earlier:,} before)' if earlier else ''}, "
+            f"{tokens().generated:,} tokens in {seconds:,.1f} s: {tokens().rates(seconds)}",
+            file=sys.stderr,
+        )
+
+
+def _absolute(name: str) -> str:
+    return os.path.abspath(name) if name != "ngram" and os.path.isdir(name) else name
 
 
 def _open_output(stack: ExitStack, path: str, to_file: bool, may_exist: bool) -> Output:

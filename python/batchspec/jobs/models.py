@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import JobError
+from .errors import JobError, first_line
 
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder
@@ -43,10 +43,6 @@ def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
     # The libraries below raise many types for damaged files, absent devices and missing packages.
     except Exception as error:
         raise JobError(f"cannot load the decoder: {first_line(error)}") from error
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:400] or type(error).__name__
 
 
 def _digest(folder: Path) -> str:
