@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder
     from batchspec.drafters.protocol import Drafter
+    from batchspec.engine.engine import Engine
     from batchspec.errors import UnsupportedModelError
     from batchspec.hf.dynamic_cache import realign_cache
     from batchspec.messages import Request, Result, Update
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Decoder",
     "Drafter",
+    "Engine",
     "Request",
     "Result",
     "Stats",
@@ -26,6 +28,7 @@ __all__ = [
 _HOMES = {
     "Decoder": "decoder",
     "Drafter": "drafters.protocol",
+    "Engine": "engine.engine",
     "Request": "messages",
     "Result": "messages",
     "Stats": "stats",

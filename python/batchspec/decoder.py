@@ -1,32 +1,25 @@
 """The public decoder."""
 
-import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from batchspec import loading
-from batchspec.drafters.model import ModelDrafter
-from batchspec.drafters.ngram import NgramDrafter
-from batchspec.drafters.protocol import Drafter
-from batchspec.engine.call import Call
-from batchspec.engine.draft_length import DraftLength
+from batchspec.assembly import Assembly
+from batchspec.engine.budget import Budget
 from batchspec.engine.engine import Engine
-from batchspec.engine.sampler import Sampler
 from batchspec.engine.sequence import Sequence
 from batchspec.hf import hook
 from batchspec.messages import Request, Result, Update
-from batchspec.model.runner import Runner
 from batchspec.model.survey import unwrap
 from batchspec.options import Options
 from batchspec.requests.detokenizer import Updates, result_of
 from batchspec.requests.intake import Intake
-from batchspec.stats import Meter, Stats
+from batchspec.requests.reader import Reader
+from batchspec.stats import Stats
 
 
 class Decoder:
@@ -45,9 +38,11 @@ class Decoder:
         num_draft_tokens: k, where 0 is plain decoding, or "auto" to choose it each round by measured speed.
         backend: one of `specdec_kernels.available_backends()`, or "auto".
         exact: make a request's logits bit-identical however it is batched, drafted or chunked.
-        compile: run steady rounds under `torch.compile`, and in CUDA graphs on a GPU.
+        compile: fuse the layers of steady rounds with `torch.compile`.
         sort_by_length: start the longest prompts first. The order of results stays the same.
         kv_budget: the bytes of KV cache, past which prompts queue. The default is a share of free memory.
+        cuda_graphs: replay steady rounds from CUDA graphs. "auto" does so wherever it can.
+        prefix_sharing: feed the text that prompts have in common only once.
     """
 
     def __init__(
@@ -66,35 +61,19 @@ class Decoder:
         *,
         sort_by_length: bool = False,
         kv_budget: int | None = None,
+        cuda_graphs: bool | str = "auto",
+        prefix_sharing: bool = True,
     ) -> None:
         self._options = Options(
             *(schedule, layout, batch_size, window, num_draft_tokens),
             *(backend, exact, compile, sort_by_length, kv_budget),
+            cuda_graphs=cuda_graphs,
+            prefix_sharing=prefix_sharing,
         )
-        self._target = Runner(target, "ragged" if compile else layout, backend, exact, compile)
+        self._parts = Assembly(target, draft, tokenizer, self._options)
         self._tokenizer = tokenizer
-        self._intake = Intake(self._target.module, tokenizer)
-        self._draft: Runner | Drafter | str | None = draft
-        draft_share = 0.0
-        if isinstance(draft, str):
-            if draft != "ngram":
-                raise ValueError(
-                    f'draft={draft!r} is not "ngram"; Decoder.from_pretrained loads models by name'
-                )
-        elif isinstance(draft, nn.Module) and not isinstance(draft, Drafter):
-            # A draft's rounding cannot reach the output, so it needs neither `exact` nor the target's layout.
-            self._draft = Runner(draft, "aligned" if layout == "aligned" else "auto", backend, False, compile)
-            draft_share = self._draft.module.num_parameters() / self._target.module.num_parameters()
-            if difference := loading.tokenizer_difference(self._target.module, self._draft.module, tokenizer):
-                warnings.warn(f"few drafts will be accepted: {difference}", stacklevel=2)
-        elif draft is not None and not isinstance(draft, Drafter):
-            raise TypeError(f'draft must be a model, "ngram", a Drafter or None, not {type(draft).__name__}')
-
-        self._draft_length: DraftLength | int = 0
-        if draft is not None:
-            knee = 24 if self._target.facts().device.type == "cpu" else 256
-            auto = num_draft_tokens == "auto"
-            self._draft_length = DraftLength(knee, draft_share) if auto else int(num_draft_tokens)
+        self._intake = Intake(self._parts.target.module, tokenizer)
+        self._budget = Budget(kv_budget)
         self.stats = Stats()
 
     @classmethod
@@ -121,7 +100,7 @@ class Decoder:
 
     @property
     def target(self) -> Any:
-        return self._target.source
+        return self._parts.target.source
 
     @property
     def tokenizer(self) -> Any:
@@ -141,14 +120,21 @@ class Decoder:
 
     def stream(self, prompts: Iterable[Any], **settings: Any) -> Iterator[Update]:
         """Like `generate`, but reads prompts as places free up and yields what each round adds to them."""
-        prompts, call, describe = _many(prompts), self._call(settings), Updates(self._tokenizer)
+        prompts, engine = _many(prompts), self.engine(**settings)
 
         def updates() -> Iterator[Update]:
-            with closing(call.run(call.prepare_each(prompts))) as rounds:
-                for rows in rounds:
-                    yield from map(describe, rows)
+            with engine:
+                yield from map(engine._describe, map(_checked, engine._run(prompts)))
 
         return updates()
+
+    def engine(self, **settings: Any) -> Engine:
+        """An engine that takes requests at any time. The settings are the defaults of its requests."""
+        return self._engine(self._reader(settings))
+
+    def release_memory(self) -> None:
+        """Drop the graphs and pages that are kept between calls. The next call makes them again."""
+        self._parts.release_memory()
 
     def __call__(
         self,
@@ -162,67 +148,39 @@ class Decoder:
         **inputs: Any,
     ) -> Any:
         """Serves `target.generate(..., custom_generate=decoder)`."""
-        if unwrap(model) is not self._target.module:
+        if unwrap(model) is not self._parts.target.module:
             raise ValueError("this decoder was made for another target model")
         config = generation_config
         prompts, settings = hook.unpack(model, input_ids, logits_processor, stopping_criteria, config, inputs)
         settings |= {"seed": seed, "stop_strings": stop_strings}
         return hook.pack(input_ids, self._decode(prompts, settings, hook.wants_trace(config)), config)
 
-    def _completions(
-        self, requests: Iterable[Request | None], **settings: Any
-    ) -> Iterator[tuple[int, Result | ValueError | TypeError]]:
-        """For jobs: each request's number and outcome as it ends. A None request means "not yet"."""
-        call = self._call(settings)
-        refused: deque[tuple[int, ValueError | TypeError]] = deque()
-
-        def source() -> Iterator[Sequence | None]:
-            index = -1
-            for request in requests:
-                index += request is not None
-                try:
-                    rows = [] if request is None else call.prepare(index, request)
-                except (ValueError, TypeError) as error:
-                    refused.append((index, error))
-                    rows = []
-                yield from rows
-                if not rows:
-                    yield None
-
-        def outcomes() -> Iterator[tuple[int, Result | ValueError | TypeError]]:
-            with closing(call.run(source())) as rounds:
-                for rows in rounds:
-                    while refused:
-                        yield refused.popleft()
-                    yield from ((r.index, result_of(r, self._tokenizer)) for r in rows if r.finish_reason)
-
-        return outcomes()
-
     def _decode(self, prompts: list[Any], settings: dict[str, Any], trace: bool = False) -> list[Sequence]:
-        call = self._call(settings)
-        if isinstance(call.seeds, list | tuple) and len(call.seeds) != len(prompts):
-            raise ValueError(f"seed has {len(call.seeds)} entries for {len(prompts)} prompts")
-        rows = list(call.prepare_each(prompts))
-        for row in rows:
-            row.trace = [] if trace else None
-        deque(call.run(rows), maxlen=0)
+        read = self._reader(settings)
+        if isinstance(read.seeds, list | tuple) and len(read.seeds) != len(prompts):
+            raise ValueError(f"seed has {len(read.seeds)} entries for {len(prompts)} prompts")
+        with self._engine(read) as engine:
+            rows = [row for prompt in prompts for row in engine._add(prompt, {})]
+            for row in rows:
+                row.trace = [] if trace else None
+            for row in engine._run():
+                _checked(row)
         return rows
 
-    def _call(self, settings: dict[str, Any]) -> Call:
-        facts = self._target.facts()
-        meter = Meter(facts.device)
-        drafter: Drafter | None
-        if self._draft_length == 0:
-            drafter = None
-        elif isinstance(self._draft, Runner):
-            drafter = ModelDrafter(self._draft.new_cache(meter), facts.vocab_size)
-        else:
-            drafter = NgramDrafter() if isinstance(self._draft, str) else self._draft
-        sampler = Sampler(self._options.backend, self._options.exact)
-        engine = Engine(self._target.new_cache(meter), drafter, self._draft_length, sampler, meter)
-        call = Call(engine, self._intake, self._options, self.target.generation_config, settings)
-        self.stats = meter.stats
-        return call
+    def _reader(self, settings: dict[str, Any]) -> Reader:
+        return Reader(self._intake, self._parts.target.facts(), self.target.generation_config, settings)
+
+    def _engine(self, read: Reader) -> Engine:
+        parts, claim = self._parts, self._budget.claim(self._parts.target.facts().device)
+        engine = Engine(parts, parts.scheduler(), parts.lengths, claim, read, Updates(self._tokenizer))
+        self.stats = engine.stats
+        return engine
+
+
+def _checked(row: Sequence) -> Sequence:
+    if row.finish_reason == "error":
+        raise ValueError(f"prompt {row.index}: {row.error}")
+    return row
 
 
 def _many(prompts: Iterable[Any]) -> Iterable[Any]:

@@ -18,13 +18,16 @@ class Options:
     compile: bool = False
     sort_by_length: bool = False
     kv_budget: int | None = None
+    cuda_graphs: bool | str = "auto"
+    prefix_sharing: bool = True
 
     def __post_init__(self) -> None:
         choices = {
             "schedule": ("exspec", "eqspec"),
             "layout": ("auto", "aligned", "ragged"),
             "backend": ("auto", *FAMILIES),
-            **dict.fromkeys(("exact", "compile", "sort_by_length"), (False, True)),
+            **dict.fromkeys(("exact", "compile", "sort_by_length", "prefix_sharing"), (False, True)),
+            "cuda_graphs": ("auto", False, True),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:

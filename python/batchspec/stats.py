@@ -25,6 +25,8 @@ class Stats:
     stage_seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("prefill", "draft", "verify", "realign"), 0.0)
     )
+    num_prompt_tokens: int = 0
+    num_cached_prompt_tokens: int = 0  # of those, taken from other rows and not fed to the target
 
     @property
     def draft_acceptance_rate(self) -> float:
@@ -48,8 +50,8 @@ class Stats:
 class Meter:
     """Times nested stages into `stats`. On a GPU it records events, so that timing never waits mid-round."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.stats = Stats()
+    def __init__(self, device: torch.device, stats: Stats | None = None) -> None:
+        self.stats = stats or Stats()
         self._gpu = device if device.type == "cuda" else None
         self._open: tuple[str, ...] = ()
         self._marks: list[tuple[tuple[str, ...], Any]] = []

@@ -1,16 +1,10 @@
 import copy
-import gc
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from batchspec import Decoder, UnsupportedModelError
-from batchspec.model.compiled import CompiledModel
-from batchspec.model.survey import survey
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -107,46 +101,3 @@ def test_rope_that_reads_its_positions_on_the_host(device, without_inductor):
     model, batch = on(device, build(rope_parameters=rope)), prompts((3, 9))
     found = Decoder(model, None, compile=True).generate(batch, max_new_tokens=8)
     assert tokens(found) == oracle(model, batch, max_new_tokens=8)
-
-
-@pytest.fixture
-def recorder(monkeypatch):
-    """A model that records into stand-ins for CUDA graphs, and the log of their captures."""
-    log = []
-
-    class Graph:
-        def capture_begin(self, pool, capture_error_mode):
-            log.append(("begin", pool))
-            time.sleep(0.02)  # lets other threads run
-
-        def capture_end(self):
-            log.append(("end", gc.isenabled()))
-
-        def pool(self):
-            return id(self)
-
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    for name in ("device", "stream"):
-        monkeypatch.setattr(torch.cuda, name, nullcontext)
-    return CompiledModel(survey(target()), target(), target(), "auto", False, 0, print), log
-
-
-def test_captures_take_turns_with_the_garbage_collector_off(recorder):
-    model, log = recorder
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(model._record, [list] * 3))
-    assert log == [("begin", None), ("end", False)] * 3
-    assert gc.isenabled()
-
-
-def test_a_capture_shares_only_the_pool_of_a_living_graph(recorder):
-    model, log = recorder
-    bucket = model._buckets[8, 64] = model._new_bucket(8, 64)
-    with pytest.raises(IndexError):
-        model._record(["the warm-up"].pop)
-    assert gc.isenabled()
-    _, bucket.graph = model._record(list)
-    model._record(list)
-    model.grow(4)
-    model._record(list)
-    assert [pool for event, pool in log if event == "begin"] == [None, None, bucket.graph.pool(), None]

@@ -41,7 +41,7 @@ def tiny(family="llama", dtype=torch.float32, device="cpu", **overrides):
 
 @contextlib.contextmanager
 def conditions(threads, chunk):
-    before, original = torch.get_num_threads(), KVCache.__init__
+    before, original = torch.get_num_threads(), KVCache.__post_init__
 
     def with_chunk(self, *args):
         original(self, *args)
@@ -50,7 +50,7 @@ def conditions(threads, chunk):
     torch.set_num_threads(threads)
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(KVCache, "__init__", with_chunk)
+            patch.setattr(KVCache, "__post_init__", with_chunk)
             yield
     finally:
         torch.set_num_threads(before)

@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 from transformers import generation
 
-from batchspec.engine.noise import gumbel
 from batchspec.exact.mode import Invariant
+from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.test_exact import conditions, each_device, each_dtype
 
 FUNCTIONS = {
@@ -104,9 +104,7 @@ def test_warpers_on_tied_logits(warper, device):
 @each_device
 def test_noise(device):
     keys = torch.arange(5) * 12_345_678_901
-    together, alone = together_and_alone(
-        lambda some: gumbel(some.tolist(), 33_001, torch.device(device)), keys
-    )
+    together, alone = together_and_alone(lambda some: gumbel(some.to(device), 33_001), keys)
     assert torch.equal(together, alone)
 
 

@@ -98,7 +98,7 @@ class Tracking(Scripted):
 def test_a_stream_frees_its_rows_and_its_cache_however_it_ends(layout, ending, monkeypatch):
     drafter, caches, reserve = Tracking(), weakref.WeakSet(), KVCache.reserve
     decoder = make(drafter=drafter, layout=layout)
-    monkeypatch.setattr(KVCache, "reserve", lambda self, rows: (caches.add(self), reserve(self, rows)))
+    monkeypatch.setattr(KVCache, "reserve", lambda self, *args: (caches.add(self), reserve(self, *args)))
     updates = decoder.stream(PROMPTS, max_new_tokens=12)
     next(updates)
     assert drafter.held and caches

@@ -8,7 +8,8 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from batchspec import Request
 from batchspec.engine import sampler as sampling
-from batchspec.engine.noise import derive, gumbel
+from batchspec.engine.noise import derive
+from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.models import draft, target, tokens
 from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, make
 
@@ -75,7 +76,11 @@ def test_samples_follow_the_targets_distribution(kind, drafter, layout):
 @pytest.mark.parametrize("fault", ["negated noise", "the same noise at every position"])
 def test_a_wrong_sampler_fails_that_test(fault, monkeypatch):
     if fault == "negated noise":
-        monkeypatch.setattr(sampling, "gumbel", lambda *args: -gumbel(*args))
+
+        def negated(scores, keys, *_):
+            return (scores - gumbel(keys.flatten(), scores.shape[-1]).view(scores.shape)).argmax(-1)
+
+        monkeypatch.setattr(sampling, "gumbel_argmax", negated)
     else:
         monkeypatch.setattr(sampling, "derive", lambda seed, position: derive(seed, 0))
     assert fit(wide(None), "temperature") < 1e-6
@@ -83,12 +88,12 @@ def test_a_wrong_sampler_fails_that_test(fault, monkeypatch):
 
 def test_the_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
     keys = [derive(seed, position) for seed in range(40) for position in range(40)]
-    noise = gumbel(keys, 100, torch.device("cpu")).view(40, 40, 100)
+    noise = gumbel(torch.tensor(keys), 100).view(40, 40, 100)
     eighths = (noise.neg().exp().neg().exp() * 8).long().clamp(max=7)
     for axis in range(3):
         first, second = eighths.unflatten(axis, (-1, 2)).unbind(axis + 1)
         assert p_value((first * 8 + second).flatten().bincount(), torch.full((64,), 1 / 64)) > 0.001
-    assert torch.equal(gumbel(keys[5:6], 30, torch.device("cpu"))[0], noise[0, 5, :30])
+    assert torch.equal(gumbel(torch.tensor(keys[5:6]), 30)[0], noise[0, 5, :30])
 
 
 @every_mode

@@ -10,9 +10,14 @@ def rows_of(*lengths):
     return [Sequence(index, [0] * length, length, 10**6) for index, length in enumerate(lengths)]
 
 
-def admitted(kind, source, batch_size, window, fits=lambda rows: True):
-    scheduler = kind(iter(source), batch_size, window, fits)
-    scheduler.admit()
+def roomy(rows):
+    return True
+
+
+def admitted(kind, rows, batch_size, window, fits=roomy):
+    scheduler = kind(batch_size, window)
+    scheduler.queue(rows)
+    scheduler.admit(fits)
     return scheduler
 
 
@@ -22,18 +27,20 @@ def test_eqspec_runs_a_batch_to_its_end():
     for row, picked in zip(rows, (rows[:2], rows[1:2], rows[2:]), strict=True):
         assert scheduler.pick() == picked
         scheduler.retire(row)
-        scheduler.admit()
-    assert scheduler.exhausted and not scheduler.live
+        scheduler.admit(roomy)
+    assert not scheduler.waiting and not scheduler.live
 
 
 def test_exspec_refills_at_once_and_reads_no_further_than_its_window():
     rows = rows_of(1, 2, 3, 4, 5)
-    source = iter(rows)
-    scheduler = admitted(ExSpec, source, 2, 3)
+    scheduler = admitted(ExSpec, rows[:3], 2, 3)
+    assert not scheduler.wants(0)
     scheduler.retire(rows[1])
-    scheduler.admit()
+    assert scheduler.wants(0) and not scheduler.wants(1)
+    scheduler.queue(rows[3:])
+    scheduler.admit(roomy)
     assert scheduler.live == [rows[0], rows[2], rows[3]]
-    assert next(source) is rows[4]
+    assert list(scheduler.waiting) == [rows[4]]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +63,7 @@ def test_no_row_waits_longer_than_the_bound(batch_size, window, growth):
     rows = rows_of(*(generator.choice([5, 5, 5, 100 + i]) for i in range(400)))
     scheduler, last_run = admitted(ExSpec, rows, batch_size, window), {}
     for now in range(300):
-        scheduler.admit()
+        scheduler.admit(roomy)
         picked = scheduler.pick()
         assert len(set(picked)) == min(batch_size, len(scheduler.live))
         last_run |= dict.fromkeys(picked, now)
@@ -70,18 +77,22 @@ def test_no_row_waits_longer_than_the_bound(batch_size, window, growth):
 
 @pytest.mark.parametrize("kind", [EqSpec, ExSpec])
 def test_a_row_that_does_not_fit_waits_and_is_not_overtaken(kind):
+    def fits(rows):
+        return sum(len(row.tokens) for row in rows) <= 10
+
     rows = rows_of(6, 20, 1)
-    scheduler = admitted(kind, rows, 3, 3, lambda rows: sum(len(row.tokens) for row in rows) <= 10)
+    scheduler = admitted(kind, rows, 3, 3, fits)
     for row in rows:
         assert scheduler.pick() == [row]
         scheduler.retire(row)
-        scheduler.admit()
+        scheduler.admit(fits)
 
 
 @pytest.mark.parametrize("kind", [EqSpec, ExSpec])
-def test_a_source_with_nothing_ready_is_asked_again(kind):
+def test_a_row_that_arrives_after_an_idle_spell_is_admitted(kind):
     (row,) = rows_of(1)
-    scheduler = admitted(kind, [None, row], 2, 2)
-    assert scheduler.pick() == [] and not scheduler.exhausted
-    scheduler.admit()
-    assert scheduler.pick() == [row] and scheduler.exhausted
+    scheduler = admitted(kind, [], 2, 2)
+    assert scheduler.pick() == [] and scheduler.wants(0)
+    scheduler.queue([row])
+    scheduler.admit(roomy)
+    assert scheduler.pick() == [row] and not scheduler.waiting

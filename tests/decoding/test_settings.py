@@ -155,7 +155,7 @@ def test_a_model_that_samples_by_default():
 
 def test_plain_greedy_decoding_builds_no_processor_and_no_noise(monkeypatch):
     monkeypatch.delattr(transformers.GenerationMixin, "_get_logits_processor")
-    monkeypatch.delattr(sampling, "gumbel")
+    monkeypatch.delattr(sampling, "gumbel_argmax")
     monkeypatch.delattr(sampling.Sampler, "_commit_stepwise")
     results = make().generate(PROMPTS, max_new_tokens=12, repetition_penalty=1.0, min_new_tokens=0)
     monkeypatch.undo()

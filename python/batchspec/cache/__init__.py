@@ -1,1 +1,1 @@
-"""KV caches. Each plans and runs the forwards of one model."""
+"""KV caches: bookkeeping and bytes. A cache plans a forward and never runs one."""

@@ -1,149 +1,164 @@
 """The aligned layout: a left-padded rectangle under the model's own attention, realigned in place."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers.cache_utils import Cache, CacheLayerMixin
+from torch import Tensor
 
-from batchspec.cache.base import KVCache
-from batchspec.cache.rectangle import Rectangle
-from batchspec.engine.sequence import Sequence
-from batchspec.model.facts import ModelFacts
-from batchspec.stats import Meter
-from specdec_kernels.transfer import upload
+from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span, power_of_two, resolve
+from batchspec.cache.memory import Heads
+from batchspec.cache.rectangle import Rectangle, Window
 
 _SLACK = 64  # spare columns, which let the rectangle drift right for a while before it must move back
 _WASTE = 0.125  # the share of a prefill forward that may be filler
+_NARROWEST = 256  # columns of a padded forward
 
 
+class Aligned(NamedTuple):
+    """The inputs of a left-padded forward. Shorter feeds end in filler, which causality hides."""
+
+    ids: Tensor  # [B, N]
+    positions: Tensor  # [B, N]
+    mask: Tensor  # [B, W]
+    kv: list[Tensor]  # [B, H, W, D]: each layer's keys, then its values
+    cursor: int | Tensor  # the column of the first new token. Unless it is a tensor, it is W - N.
+    num_logits: int  # the last positions, whose logits are wanted
+    order: Tensor | None  # the rows that they are wanted for, unless that is all in order
+
+
+@dataclass(eq=False)
 class AlignedCache(KVCache):
-    def __init__(self, model: ModelFacts, module: nn.Module, backend: str, meter: Meter) -> None:
-        super().__init__(model, meter)
-        self._module = module
-        self._rectangle = Rectangle(model, self._cached, backend, meter.stats)
+    heads: Sequence[Heads] = field(kw_only=True)  # each layer's keys, then its values
+    backend: str = field(kw_only=True)
 
-    def release(self, row: Sequence) -> None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._rectangle = Rectangle(self.heads, self.memory, self._cached, self.backend, self.meter.stats)
+
+    @property
+    def token_bytes(self) -> int:
+        return self._rectangle.token_bytes
+
+    def bytes_needed(self, rows: Sequence[Row]) -> int:
+        return len(rows) * self._columns(rows) * self.token_bytes
+
+    def limit(self, rows: Sequence[Row], counts: list[int]) -> list[int]:
+        """Filler must not make the rectangle wider than the context, where some models' masks end."""
+        room = min(super().limit(rows, [max(counts, default=0)] * len(rows)), default=0)
+        return [min(count, room) for count in counts]
+
+    def release(self, row: Row) -> None:
         super().release(row)
         self._rectangle.places.pop(row, None)
 
-    def close(self) -> None:
-        self._rectangle.buffers.clear()
-
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._rectangle.buffers.values())
-
-    def bytes_needed(self, rows: list[Sequence]) -> int:
-        return len(rows) * self._columns(rows) * self._rectangle.token_bytes
-
-    def _columns(self, rows: list[Sequence]) -> int:
-        return (max(map(self._full_length, rows)) // _SLACK + 2) * _SLACK
-
-    def _forward(self, feeds: dict[Sequence, list[int]], wanted: list[int], draft: Tensor | None) -> Tensor:
+    def plan(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Iterator[Batch]:
         # All rows must begin their wanted tokens in one column. A draft model often lacks one more token in
         # some rows; feeding the others a cached token again spares it a forward.
-        extra = {row: len(feed) - count for (row, feed), count in zip(feeds.items(), wanted, strict=True)}
-        lead = int(
-            1 in extra.values() and all(0 < self.num_cached(r) + extra[r] < len(r.tokens) for r in feeds)
-        )
-        if backlog := {row: feeds[row][: count - lead] for row, count in extra.items() if count > lead}:
-            with self._meter.stage("prefill"):
-                self._prefill(backlog)
-        for row, count in extra.items():
-            if count < lead:
-                self._cached[row] -= 1
-                feeds[row].insert(0, min(row.tokens[self._cached[row]], self.model.vocab_size - 1))
-            else:
-                del feeds[row][: count - lead]
-        return self._run(feeds, draft, max(wanted))
+        lead = int(1 in map(self._backlog, rows) and all(len(row.tokens) > 1 for row in rows))
+        if behind := [row for row in rows if self._backlog(row) > lead]:
+            with self.meter.stage("prefill"):
+                yield from self._prefill(behind, lead)
+        for row in rows if lead else ():
+            self._cached[row] = len(row.tokens) - 2
+        feeds = {row: self._feed(row, draft) for row, draft in zip(rows, drafts, strict=True)}
+        yield self._batch(feeds, max(map(len, drafts)) + 1 if every_position else 1)
 
-    def _prefill(self, backlog: dict[Sequence, list[int]]) -> None:
+    def _prefill(self, rows: list[Row], lead: int) -> Iterator[Batch]:
         """Feed the longest backlog with those others that are nearly as long, a chunk at a time."""
-        while backlog:
-            order = sorted(backlog, key=lambda row: -len(backlog[row]))
-            longest, real = len(backlog[order[0]]), 0
-            group: list[Sequence] = []
-            for row in order:
-                real += len(backlog[row])
+        while rows := [row for row in rows if self._backlog(row) > lead and not self._copy_twin(row, lead)]:
+            rows.sort(key=self._backlog, reverse=True)
+            longest, real = self._backlog(rows[0]) - lead, 0
+            group: list[Row] = []
+            for row in rows:
+                if self._shares(row) and any(row.tokens == other.tokens for other in group):
+                    continue
+                real += self._backlog(row) - lead
                 if group and real < (1 - _WASTE) * longest * (len(group) + 1):
                     break
                 group.append(row)
             step = max(1, self._chunk // len(group))
-            while feeds := {row: backlog[row][:step] for row in group if row in backlog}:
-                self._run(feeds, None, 1)
-                for row in feeds:
-                    del backlog[row][:step]
-                    if not backlog[row]:
-                        del backlog[row]
+            while group := [row for row in group if self._backlog(row) > lead]:
+                room = min(step, self.model.max_length - 1 - max(map(self.num_cached, group)))
+                feeds = {row: self._next_tokens(row, min(room, self._backlog(row) - lead)) for row in group}
+                yield self._batch(feeds, 0)
 
-    def _run(self, feeds: dict[Sequence, list[int]], draft: Tensor | None, num_logits: int) -> Tensor:
-        """One forward. Shorter feeds end in filler, which causality hides and the next round drops."""
-        rectangle, room = self._rectangle, max(map(len, feeds.values()))
-        if len(feeds) > 1 and max(map(self.num_cached, feeds)) + room >= self.model.max_length:
-            return self._run_apart(feeds, draft, num_logits)
-        with self._meter.stage("realign"):
-            columns = max(self._columns(self._live), max(map(self.num_cached, feeds)) + room)
-            if rectangle.slots < len(self._live) or rectangle.columns < columns:
-                rectangle.resize(len(self._live), columns)
-            rows, windows, mask = rectangle.arrange(list(feeds), room)
+    def _shares(self, row: Row) -> bool:
+        return self.sharing and row.shares_prefix and not self.num_cached(row)
 
-        ids, positions = [], []
-        for row in rows:
-            feed, cached = feeds[row], self.num_cached(row)
-            ids.append(feed + [0] * (room - len(feed)))
-            # Filler repeats the last position, since the next may lie past the model's context.
-            positions.append([cached + min(j, len(feed) - 1) for j in range(room)])
-            self._cached[row] = cached + len(feed)
-        inputs = torch.cat(
-            [torch.tensor(ids), torch.tensor(positions), mask, mask.new_ones(len(rows), room)], 1
+    def _copy_twin(self, row: Row, lead: int) -> bool:
+        """Copy the backlog from a row that began with the same prompt, as another sample of it does."""
+        length = self._backlog(row) - lead
+        if self._shares(row) and length <= self.shareable(row):
+            for other, cached in self._cached.items():
+                if cached >= length and other.tokens[: len(row.tokens)] == row.tokens:
+                    self._make_room(length)
+                    self._rectangle.duplicate(other, row, length)
+                    self.num_shared_tokens += length
+                    return True
+        return False
+
+    def _batch(self, feeds: dict[Row, list[int]], width: int) -> Batch:
+        """One forward that appends the feeds, and scores its last `width` columns."""
+        room = max(map(len, feeds.values()))
+        with self.meter.stage("realign"):
+            window, fixed = self._arrange(list(feeds), room, steady=bool(width) and room <= STEADY)
+        size, end = len(window.slots), window.end - window.columns.start
+        grid, spans = np.zeros((2, size, room), dtype=np.int64), {}
+        starts = [end - (self.num_cached(row) if row else 0) for row in window.rows]
+        for slot, row in enumerate(window.rows):
+            if row in feeds:
+                feed, cached = feeds[row], self.num_cached(row)
+                # Filler repeats the last token and position: another token could be NaN, or past the context.
+                grid[0, slot] = feed + feed[-1:] * (room - len(feed))
+                grid[1, slot] = np.minimum(np.arange(room), len(feed) - 1) + cached
+                spans[row] = Span(row, cached, len(feed), slot * room)
+                self._cached[row] = cached + len(feed)
+        order = [spans[row].offset // room for row in feeds] + [0] * (size - len(feeds))
+        plan = np.concatenate([grid.ravel(), starts, order, [end]], dtype=np.int64)
+
+        def unpack(plan: Tensor, draft: Tensor) -> Aligned:
+            ids, positions, starts, picked, cursor = plan.split([size * room, size * room, size, size, 1])
+            columns = torch.arange(len(window.columns), device=plan.device)
+            mask = columns >= starts[:, None]
+            return Aligned(
+                resolve(ids, draft, self.model.vocab_size).view(size, room),
+                positions.view(size, room),
+                (mask & (columns < cursor + room) if fixed else mask).long(),
+                self._rectangle.views(window),
+                cursor[0] if fixed else end,
+                max(width, 1),
+                picked if fixed or order != sorted(order) else None,
+            )
+
+        shape = (size, room, width, len(window.columns)) if fixed else None
+        scored = (len(feeds) if width else 0, width)
+        return Batch(
+            [spans[row] for row in feeds], plan, unpack, scored, size * width, shape, self.memory.version
         )
-        inputs = upload(inputs, self.model.device)
 
-        layers = [_Window(*pair, mask.shape[1]) for pair in zip(windows[::2], windows[1::2], strict=True)]
-        logits = self.model.logits(
-            self._module,
-            input_ids=self._resolve(inputs[:, :room].contiguous(), draft),
-            position_ids=inputs[:, room : 2 * room].contiguous(),
-            attention_mask=inputs[:, 2 * room :].contiguous(),
-            logits_to_keep=num_logits,
-            cache=Cache(layers=layers),
-        )[:, -num_logits:]
-        if rows != list(feeds):
-            logits = logits[upload(torch.tensor([rows.index(row) for row in feeds]), logits.device)]
-        return logits
+    def _arrange(self, rows: list[Row], room: int, steady: bool) -> tuple[Window, bool]:
+        """The window, and whether it is one of the few that padded forwards use."""
+        width = max(map(self.num_cached, rows)) + room
+        self._make_room(width)
+        if not (self.pad and steady):
+            return self._rectangle.arrange(rows, room), False
+        slots, columns = self.memory.size
+        slots = min(self.pad(len(rows)), slots)
+        columns = min(max(power_of_two(width + STEADY), _NARROWEST), columns, self.model.max_length - 1)
+        window = self._rectangle.arrange_fixed(rows, room, slots, columns)
+        return window, (window.slots, window.columns) == (range(slots), range(columns))
 
-    def _run_apart(self, feeds: dict[Sequence, list[int]], draft: Tensor | None, num_logits: int) -> Tensor:
-        """For a rectangle that filler would make wider than the context, where some models' masks end."""
-        skipped = max(map(len, feeds.values())) - num_logits
-        parts = [self._run({row: feed}, draft, max(len(feed) - skipped, 1))[0] for row, feed in feeds.items()]
-        return nn.utils.rnn.pad_sequence(parts, batch_first=True)
+    def _make_room(self, width: int) -> None:
+        size = len(self._live), max(self._columns(self._live), width)
+        if size[0] > self.memory.size[0] or size[1] > self.memory.size[1]:
+            if self.pad:  # each new size costs the graphs
+                slots, columns = self.memory.last_size
+                ample = max(self.pad(size[0]), slots), max(power_of_two(size[1]), columns)
+                size = ample if ample[0] * ample[1] <= self._spare_tokens else size
+            self._rectangle.resize(*size)
 
-
-class _Window(CacheLayerMixin):
-    """One layer's view of the rectangle for one forward. It never slides: the mask applies any window."""
-
-    is_sliding = False
-
-    def __init__(self, keys: Tensor, values: Tensor, length: int) -> None:
-        super().__init__()
-        self.keys, self.values, self.is_initialized = keys, values, True
-        self._length = length
-
-    def lazy_initialization(self, *args: Any) -> None:
-        """The buffers already exist."""
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.keys[:, :, self._length :] = keys
-        self.values[:, :, self._length :] = values
-        self._length = self.keys.shape[2]
-        return self.keys, self.values
-
-    def get_seq_length(self) -> int:
-        return self._length
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.keys.shape[2], 0
-
-    def get_max_length(self) -> int:
-        return -1
+    def _columns(self, rows: Sequence[Row]) -> int:
+        return (max(map(self._full_length, rows), default=0) // _SLACK + 2) * _SLACK

@@ -1,92 +1,232 @@
 """The ragged layout: each row has pages and a length, forwards are packed, and rollback moves nothing."""
 
-import heapq
-import weakref
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from batchspec.cache.base import KVCache
-from batchspec.engine.sequence import Sequence
-from batchspec.model.packed import PackedModel
-from batchspec.stats import Meter
+from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span, power_of_two, resolve
+from batchspec.cache.memory import Heads
+from batchspec.cache.pages import SIZE, Page, Pages, common_length
 from specdec_kernels import RaggedBatch
-from specdec_kernels.transfer import upload
+
+_WORTH_SHARING = 8  # tokens. Fewer cost less to feed than to copy or to wait for.
+_TABLE_WIDTH = 64  # pages of a row in a padded table, at least
+
+
+class Packed(NamedTuple):
+    """The inputs of a packed forward. Padding belongs to no row."""
+
+    ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    picks: Tensor  # the tokens whose logits are wanted
+    batch: RaggedBatch
+    pages: list[Tensor]  # each attention's keys, then its values
+
+
+@dataclass(eq=False)
+class RaggedCache(KVCache):
+    heads: list[Heads] = field(kw_only=True)  # each attention's keys, then its values
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._pool = Pages()
+        self._pool.extend(self.memory.size[0])
+        self._pages: dict[Row, list[Page]] = defaultdict(list)
+        self._published: dict[Row, int] = defaultdict(int)  # the tokens that other rows can find
+        self._prefixes: WeakKeyDictionary[Row, list[int]] = WeakKeyDictionary()
+
+    @functools.cached_property
+    def token_bytes(self) -> int:
+        return sum(heads.token_bytes for heads in self.heads)
+
+    def bytes_needed(self, rows: Sequence[Row]) -> int:
+        return self._pages_needed(rows) * SIZE * self.token_bytes
+
+    def plan(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Iterator[Batch]:
+        behind = sum(map(self._backlog, rows)) > len(rows)
+        with self.meter.stage("prefill") if behind else nullcontext():
+            while behind and (chunk := self._next_chunk(rows)):
+                yield self.batch({row: self._next_tokens(row, count) for row, count in chunk.items()})
+                for row in chunk:
+                    self._publish(row)
+            if not self.pad:  # the rest of the prompts shares this forward
+                yield self._scored(rows, drafts, every_position)
+        if self.pad:
+            yield self._scored(rows, drafts, every_position)
+
+    def batch(self, feeds: dict[Row, list[int]], wanted: Sequence[int] = ()) -> Batch:
+        """One forward that appends the feeds, and scores the last `wanted[i]` tokens of each."""
+        self._allocate({row: self.num_cached(row) + len(feed) for row, feed in feeds.items()})
+        spans, ids, positions = [], [], []
+        for row, feed in feeds.items():
+            spans.append(span := Span(row, self.num_cached(row), len(feed), len(ids)))
+            ids += feed
+            positions += range(span.position, span.position + span.length)
+            self._cached[row] = span.position + span.length
+        width, ends = max(wanted, default=0), [span.offset + span.length for span in spans]
+        picks = [end - max(n - j, 1) for end, n in zip(ends, wanted, strict=False) for j in range(width)] or [
+            0
+        ]
+
+        longest, pages = max(map(len, feeds.values())), max(len(self._pages[row]) for row in feeds)
+        sizes, bounds = (len(ids), len(picks), len(feeds)), (len(ids), longest, self._pool.total)
+        if steady := bool(self.pad) and longest <= STEADY:
+            assert self.pad
+            # Constant bounds stay out of a compiler's guards.
+            sizes, bounds = (self.pad(max(len(ids), len(picks))),) * 3, (0, STEADY, 0)
+            pages = max(_TABLE_WIDTH, power_of_two(pages))
+        parts = [sizes[0], sizes[0], sizes[1], sizes[2] * (3 + pages)]
+        plan = np.zeros(sum(parts), dtype=np.int64)
+        for start, values in zip(accumulate([0, *parts]), (ids, positions, picks), strict=False):
+            plan[start : start + len(values)] = values
+        table = plan[-parts[3] :].reshape(sizes[2], -1)
+        table[:, 0] = len(ids)
+        for entry, span in zip(table, spans, strict=False):
+            numbers = [page.number for page in self._pages[span.row]]
+            entry[: 3 + len(numbers)] = [span.offset, span.length, span.position, *numbers]
+
+        def unpack(plan: Tensor, draft: Tensor) -> Packed:
+            ids, positions, picks, table = plan.split(parts)
+            batch = RaggedBatch(table.view(sizes[2], -1).int(), *bounds)
+            return Packed(resolve(ids, draft, self.model.vocab_size), positions, picks, batch, tensors)
+
+        tensors, shape = self.memory.tensors, (sizes[0], pages) if steady else None
+        return Batch(spans, plan, unpack, (len(wanted), width), sizes[1], shape, self.memory.version)
+
+    def roll_back(self, rows: Sequence[Row]) -> None:
+        super().roll_back(rows)
+        for row in rows:
+            if _gains(self._published.get(row, 0), self.num_cached(row)):
+                self._publish(row)
+
+    def release(self, row: Row) -> None:
+        if self.num_cached(row) >= _WORTH_SHARING:
+            self._publish(row)
+        super().release(row)
+        self._published.pop(row, None)
+        for page in reversed(self._pages.pop(row, ())):
+            self._pool.release(page)
+
+    def adopt(self, row: Row) -> None:
+        """Take as much of the row's backlog as there is from other rows' pages."""
+        if not (self.sharing and row.shares_prefix):
+            return
+        pages, most = self._pages[row], min(len(row.tokens) - 1, self.shareable(row))
+        while (cached := self.num_cached(row)) < most:
+            self._publish(row)
+            index = cached // SIZE
+            source, length = self._pool.match(*self._page_key(row, index, most))
+            if not _gains(cached, index * SIZE + length):
+                return
+            if length == SIZE:
+                self._pool.use(source)
+                while len(pages) > index:
+                    self._pool.release(pages.pop())
+                pages.append(source)
+                self._published[row] = (index + 1) * SIZE
+            else:  # the row will write to this page. If the source is evicted for it, they are one.
+                self._pool.release(self._pool.use(source))  # as recently used
+                self._allocate({row: index * SIZE + length})
+                if (number := pages[index].number) != source.number:
+                    for tensor in self.memory.tensors:
+                        tensor[number, :, :length] = tensor[source.number, :, :length]
+            self._cached[row] = index * SIZE + length
+            self.num_shared_tokens += self._cached[row] - cached
+
+    def _scored(self, rows: Sequence[Row], drafts: list[range], every_position: bool) -> Batch:
+        feeds = {row: self._feed(row, draft) for row, draft in zip(rows, drafts, strict=True)}
+        return self.batch(feeds, [len(draft) + 1 if every_position else 1 for draft in drafts])
+
+    def _next_chunk(self, rows: Sequence[Row]) -> dict[Row, int]:
+        """How many tokens each row prefills next. Empty once the rest can join the scored forward."""
+        chunk: dict[Row, int] = {}
+        leaders: dict[Page, list[tuple[int, ...]]] = defaultdict(list)
+        for row in rows:
+            if self._backlog(row) > 1 and (room := self._chunk - sum(chunk.values())):
+                self.adopt(row)
+                if self._backlog(row) and not self._waits(row, leaders):
+                    chunk[row] = min(self._backlog(row), room)
+        left = [self._backlog(row) - chunk.get(row, 0) for row in rows]
+        # Padding is for steady forwards, which a prompt would push off their graph.
+        needed = max(left) > 1 or (self.pad and max(chunk.values(), default=0) > 1)
+        return chunk if needed else {}
+
+    def _waits(self, row: Row, leaders: dict[Page, list[tuple[int, ...]]]) -> bool:
+        """Whether a row that is already in this forward is about to compute what this one needs."""
+        if not (self.sharing and row.shares_prefix):
+            return False
+        index, start = divmod(self.num_cached(row), SIZE)
+        parent, tokens = self._page_key(row, index, len(row.tokens) - 1)
+        if any(_gains(start, common_length(tokens, theirs)) for theirs in leaders[parent]):
+            return True
+        leaders[parent].append(tokens)
+        return False
+
+    def _publish(self, row: Row) -> None:
+        """A row's last token is left out, since until a rollback a rejected draft may lie in its place."""
+        known = min(self.num_cached(row), len(row.tokens) - 1)
+        if self.sharing and known > self._published[row]:
+            pages = self._pages[row]
+            for index in range(self._published[row] // SIZE, _pages_for(known)):
+                parent, tokens = self._page_key(row, index, known)
+                pages[index] = self._pool.publish(parent, pages[index], tokens)
+            self._published[row] = known
+
+    def _page_key(self, row: Row, index: int, end: int) -> tuple[Page, tuple[int, ...]]:
+        parent = self._pages[row][index - 1] if index else self._pool.root
+        return parent, tuple(row.tokens[index * SIZE : min((index + 1) * SIZE, end)])
+
+    def _allocate(self, lengths: dict[Row, int]) -> None:
+        lacking = {row: max(0, _pages_for(n) - len(self._pages[row])) for row, n in lengths.items()}
+        if (short := sum(lacking.values()) - len(self._pool.free)) > 0:
+            self._grow(short)
+        for row, count in lacking.items():
+            self._pages[row] += [self._pool.take() for _ in range(count)]
+
+    def _grow(self, short: int) -> None:
+        """Live rows get what they need. Idle pages are kept only while there is memory to spare."""
+        held, idle, spare = self._pool.total, len(self._pool.idle), self._spare_tokens // SIZE
+        if short <= idle and held >= spare:
+            return
+        needed = self._pages_needed(self._live)
+        if self.pad:  # each growth costs the graphs, and a compiler treats sizes 0 and 1 apart
+            ample = max(power_of_two(2 * needed), 4 * held, self.memory.last_size[0])
+            total = max(needed, min(ample, spare), 2)
+        else:
+            total = min(2 * (held + short), max(needed, min(needed + 2 * idle, spare)))
+        if (total := max(total, held + short - idle)) <= held:
+            return
+        if held:
+            self.memory.add_rows(self.heads, total)
+        else:
+            self.memory.allocate(self.heads, total, SIZE)
+        self._pool.extend(total)
+
+    def _pages_needed(self, rows: Sequence[Row]) -> int:
+        """Whole pages of a common prompt count once. A hash will do here, since it picks no content."""
+        prefixes = []
+        for row in rows:
+            if self.sharing and row.shares_prefix:
+                if row not in self._prefixes:
+                    ends = range(SIZE, min(row.num_prompt_tokens, self._full_length(row)), SIZE)
+                    parts = (tuple(row.tokens[end - SIZE : end]) for end in ends)
+                    self._prefixes[row] = list(accumulate(parts, lambda *pair: hash(pair), initial=0))[1:]
+                prefixes += self._prefixes[row]
+        return sum(_pages_for(self._full_length(row)) for row in rows) - len(prefixes) + len(set(prefixes))
 
 
 def _pages_for(tokens: int) -> int:
-    return -(-tokens // RaggedBatch.PAGE_SIZE)
+    return -(-tokens // SIZE)
 
 
-class RaggedCache(KVCache):
-    def __init__(self, packed: PackedModel, meter: Meter) -> None:
-        super().__init__(packed.model, meter)
-        self._packed = packed
-        self._close = weakref.finalize(self, packed.close)  # a call may be refused before it ever runs
-        self._pages: dict[Sequence, list[int]] = {}
-        self._free = list(range(packed.num_pages))  # a heap: reusing low pages leaves the rest untouched
-
-    def release(self, row: Sequence) -> None:
-        super().release(row)
-        for page in self._pages.pop(row, ()):
-            heapq.heappush(self._free, page)
-
-    def close(self) -> None:
-        self._close()
-
-    @property
-    def nbytes(self) -> int:
-        return self._packed.num_pages * self._packed.page_bytes
-
-    def bytes_needed(self, rows: list[Sequence]) -> int:
-        return self._pages_needed(rows) * self._packed.page_bytes
-
-    def _pages_needed(self, rows: list[Sequence]) -> int:
-        return sum(_pages_for(self._full_length(row)) for row in rows)
-
-    def _forward(self, feeds: dict[Sequence, list[int]], wanted: list[int], draft: Tensor | None) -> Tensor:
-        self._allocate(feeds)
-        spare = {row: len(feed) - count for (row, feed), count in zip(feeds.items(), wanted, strict=True)}
-        with self._meter.stage("prefill") if sum(spare.values()) > len(feeds) else nullcontext():
-            # Feed whole chunks until the rest can share a forward with the wanted tokens.
-            while sum(spare.values()) > self._chunk:
-                chunk, room = {}, self._chunk
-                for row in feeds:
-                    if count := min(spare[row], room):
-                        chunk[row], feeds[row] = feeds[row][:count], feeds[row][count:]
-                        spare[row] -= count
-                        room -= count
-                self._run(chunk, [0], None)
-
-            picks, end = [], 0
-            for feed, count in zip(feeds.values(), wanted, strict=True):
-                end += len(feed)
-                picks += [end - max(count - j, 1) for j in range(max(wanted))]
-            return self._run(feeds, picks, draft).unflatten(0, (len(feeds), -1))
-
-    def _allocate(self, feeds: dict[Sequence, list[int]]) -> None:
-        lacking = {
-            row: max(0, _pages_for(self.num_cached(row) + len(feed)) - len(self._pages.setdefault(row, [])))
-            for row, feed in feeds.items()
-        }
-        if (short := sum(lacking.values()) - len(self._free)) > 0:
-            held = self._packed.num_pages
-            self._packed.grow(min(2 * (held + short), self._pages_needed(self._live)))
-            self._free += range(held, self._packed.num_pages)
-        for row, count in lacking.items():
-            self._pages[row] += [heapq.heappop(self._free) for _ in range(count)]
-
-    def _run(self, feeds: dict[Sequence, list[int]], picks: list[int], draft: Tensor | None) -> Tensor:
-        """One forward, and the `[len(picks), V]` logits at those packed positions."""
-        cached = list(map(self.num_cached, feeds))
-        ids: list[int] = []
-        positions: list[int] = []
-        for first, (row, feed) in zip(cached, feeds.items(), strict=True):
-            ids += feed
-            positions += range(first, first + len(feed))
-            self._cached[row] = first + len(feed)
-        batch = RaggedBatch.plan(cached, list(map(len, feeds.values())), [self._pages[row] for row in feeds])
-        inputs = upload(torch.tensor(ids + positions + picks), self.model.device)
-        tokens, places, kept = inputs.split([len(ids), len(ids), len(picks)])
-        return self._packed.forward(self._resolve(tokens, draft), places, kept, batch)
+def _gains(length: int, longer: int) -> bool:
+    """Whether the step is worth sharing. One that completes a page always is: the budget counts on it."""
+    return longer - length >= _WORTH_SHARING or longer // SIZE > length // SIZE

@@ -1,13 +1,16 @@
 """The memory of the aligned layout, and the moves that turn some of its rows into a left-padded rectangle."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.engine.sequence import Sequence
-from batchspec.model.facts import Heads, ModelFacts
+from batchspec.cache.base import Row
+from batchspec.cache.memory import Heads, Memory
 from batchspec.stats import Stats
 from specdec_kernels import gather_rows, realign
 
@@ -18,93 +21,136 @@ class _Place:
     start: int = 0  # the column of the row's first token
 
 
+class Window(NamedTuple):
+    """The part of the buffers that a forward sees."""
+
+    slots: range
+    columns: range
+    end: int  # the column of the first new token
+    rows: list[Row | None]  # by slot
+
+
 class Rectangle:
     """`[slots, H, columns, D]` buffers. All layers of one D, dtype and device lie side by side along H."""
 
-    def __init__(self, model: ModelFacts, cached: dict[Sequence, int], backend: str, stats: Stats) -> None:
-        self.slots = self.columns = 0
-        self.buffers: dict[Heads, Tensor] = {}
-        self.places: dict[Sequence, _Place] = {}
-        self._cached, self._backend, self._stats = cached, backend, stats
-        self._heads: dict[Heads, int] = defaultdict(int)
-        self._shares: list[tuple[Heads, slice]] = []
-        for heads in model.aligned_heads:
-            kind = heads._replace(number=0)
-            self._shares.append((kind, slice(self._heads[kind], self._heads[kind] + heads.number)))
-            self._heads[kind] += heads.number
-        self.token_bytes = sum(heads.token_bytes for heads in model.aligned_heads)
-        self._padded: set[Sequence] = set()  # the rows of the last rectangle, whose padding is still zero
+    def __init__(
+        self, heads: Sequence[Heads], memory: Memory, cached: dict[Row, int], backend: str, stats: Stats
+    ) -> None:
+        self.places: dict[Row, _Place] = {}
+        self.token_bytes = sum(part.token_bytes for part in heads)
+        self._memory, self._cached, self._backend, self._stats = memory, cached, backend, stats
+        counts: dict[Heads, int] = defaultdict(int)
+        self._shares: list[tuple[int, slice]] = []  # each layer's buffer and heads
+        for part in heads:
+            kind = part._replace(number=0)
+            counts[kind] += part.number
+            self._shares.append((list(counts).index(kind), slice(counts[kind] - part.number, counts[kind])))
+        self._kinds = [kind._replace(number=count) for kind, count in counts.items()]
+        # Even a masked NaN would spoil a row, so padding is zeroed. This is where it still is.
+        self._padded: set[Row] = set()
+        self._clean: tuple[range, range, int] | None = None  # a fixed window, and where its zeros begin
 
     def resize(self, slots: int, columns: int) -> None:
-        old, self.slots, self.columns = self.buffers, slots, columns
-        self.buffers = {
-            kind: torch.empty((slots, count, columns, kind.dim), dtype=kind.dtype, device=kind.device)
-            for kind, count in self._heads.items()
-        }
+        old = self._memory.tensors
+        self._memory.allocate(self._kinds, slots, columns)
         for slot, (row, place) in enumerate(self.places.items()):
-            length = self._cached.get(row, 0)
-            for kind, buffer in old.items():
-                self.buffers[kind][slot, :, :length] = buffer[
-                    place.slot, :, place.start : place.start + length
-                ]
             self.places[row] = _Place(slot)
-            self._stats.kv_bytes_moved += length * self.token_bytes
-        self._padded = set()
+            self._copy(old, place, self.places[row], self._cached.get(row, 0))
+        self._padded, self._clean = set(), None
 
-    def arrange(self, rows: list[Sequence], room: int) -> tuple[list[Sequence], list[Tensor], Tensor]:
-        """Put the rows side by side with their ends in one column and `room` free columns after it.
+    def duplicate(self, source: Row, row: Row, length: int) -> None:
+        """Start a new row with the first tokens of another."""
+        self._place([row])
+        self.places[row].start = self.places[source].start
+        self._copy(self._memory.tensors, self.places[source], self.places[row], length)
+        self._cached[row], self._clean = length, None
 
-        Returns the rows in slot order, the `[B, H, W + room, D]` keys and values, and a `[B, W]` mask.
-        """
-        first = self._gather(rows)
-        rows = sorted(rows, key=lambda row: self.places[row].slot)
-        slots = slice(first, first + len(rows))
-        lengths = [self._cached.get(row, 0) for row in rows]
-        ends = [self.places[row].start + length for row, length in zip(rows, lengths, strict=True)]
-        width = max(lengths)
+    def arrange(self, rows: list[Row], room: int) -> Window:
+        """Put the rows side by side, with their ends in one column and `room` free columns after it."""
+        self._place(rows)
+        chosen, count = {self.places[row].slot for row in rows}, self._memory.size[0]
+        blocks = (range(first, first + len(rows)) for first in range(count - len(rows) + 1))
+        slots = max(blocks, key=lambda block: len(chosen.intersection(block)))
+        self._gather(chosen, slots)
+        self._padded = self._padded if self._clean is None else set()
+        self._clean = None
+        return self._align(slots, room, self._memory.size[1], from_edge=False)
+
+    def arrange_fixed(self, rows: list[Row], room: int, slots: int, columns: int) -> Window:
+        """Like `arrange`, inside the top left corner of that size. Other rows in it are aligned too."""
+        self._place(rows)
+        self._gather({self.places[row].slot for row in rows}, range(slots))
+        longest = max(self._cached.get(row, 0) for row, at in self.places.items() if at.slot < slots)
+        if longest + room > columns:  # a bystander is too long for the corner
+            return self.arrange(rows, room)
+        corner, reach = (range(slots), range(columns)), columns
+        if self._clean and self._clean[:2] == corner and self._padded.issuperset(rows):
+            reach = self._clean[2]
+        else:
+            self._padded = set()
+        window = self._align(corner[0], room, columns, from_edge=True)
+        for buffer in self._memory.tensors if window.end + room < reach else ():
+            buffer[:slots, :, window.end + room : reach].zero_()
+        self._clean = (*corner, window.end + room)
+        return window._replace(columns=corner[1])
+
+    def views(self, window: Window) -> list[Tensor]:
+        """Each layer's keys, then its values."""
+        slots, columns = (slice(part.start, part.stop) for part in (window.slots, window.columns))
+        seen = [buffer[slots, :, columns] for buffer in self._memory.tensors]
+        return [seen[buffer][:, heads] for buffer, heads in self._shares]
+
+    def _align(self, slots: range, room: int, limit: int, from_edge: bool) -> Window:
+        owners = {place.slot: row for row, place in self.places.items()}
+        rows = [owners.get(slot) for slot in slots]
+        lengths = np.array([self._cached.get(row, 0) if row else 0 for row in rows])
+        ends = np.array([self.places[row].start if row else 0 for row in rows]) + lengths
+        width = int(lengths.max())
         # Stay where the most tokens already are. If no such place has room, go back to the left edge.
         votes: Counter[int] = Counter({width: 0})
-        for end, length in zip(ends, lengths, strict=True):
-            if width <= end <= self.columns - room:
+        for end, length in zip(ends.tolist(), lengths.tolist(), strict=True):
+            if width <= end <= limit - room:
                 votes[end] += length
         end, staying = votes.most_common(1)[0]
 
-        mask = torch.arange(width) >= width - torch.tensor(lengths)[:, None]
-        if staying < sum(lengths) or (min(lengths) < width and not self._padded.issuperset(rows)):
-            columns, stops = torch.arange(max(end, *ends)), torch.tensor(ends)[:, None]
-            keep = (columns < stops) & (columns >= stops - torch.tensor(lengths)[:, None])
-            kv = [buffer[slots, :, : len(columns)] for buffer in self.buffers.values()]
-            mask = realign(kv, keep, self._backend, width=width, start=end - width).attention_mask
-            self._stats.kv_bytes_moved += (sum(lengths) - staying) * self.token_bytes
-        self._padded = set(rows)
-        for row, length in zip(rows, lengths, strict=True):
-            self.places[row].start = end - length
-        windows = {kind: buffer[slots, :, end - width : end + room] for kind, buffer in self.buffers.items()}
-        return rows, [windows[kind][:, heads] for kind, heads in self._shares], mask.long()
+        present, width = set(filter(None, rows)), end if from_edge else width
+        moving = int(lengths.sum()) - staying
+        if moving or (lengths.min() < width and not self._padded >= present):
+            columns = np.arange(max(end, ends.max()))
+            keep = torch.from_numpy((columns < ends[:, None]) & (columns >= (ends - lengths)[:, None]))
+            kv = [buffer[slots.start : slots.stop, :, : len(columns)] for buffer in self._memory.tensors]
+            realign(kv, keep, self._backend, width=width, start=end - width)
+            self._stats.kv_bytes_moved += moving * self.token_bytes
+        self._padded = present
+        for row in present:
+            self.places[row].start = end - self._cached.get(row, 0)
+        return Window(slots, range(end - width, end + room), end, rows)
 
-    def _gather(self, rows: list[Sequence]) -> int:
-        """Bring the rows into adjacent slots with the fewest swaps, and return the first of those."""
-        free = iter(sorted(set(range(self.slots)) - {place.slot for place in self.places.values()}))
-        for row in rows:
-            if row not in self.places:
-                self.places[row] = _Place(next(free))
-        chosen = {self.places[row].slot for row in rows}
-        blocks = (set(range(first, first + len(rows))) for first in range(self.slots - len(rows) + 1))
-        block = max(blocks, key=lambda block: len(block & chosen))
+    def _place(self, rows: list[Row]) -> None:
+        taken = {place.slot for place in self.places.values()}
+        free = (slot for slot in range(self._memory.size[0]) if slot not in taken)
+        self.places |= {row: _Place(next(free)) for row in rows if row not in self.places}
 
+    def _gather(self, chosen: set[int], block: range) -> None:
+        """Bring the chosen slots into the block, with the fewest swaps."""
         owners = {place.slot: row for row, place in self.places.items()}
-        index, spans = list(range(self.slots)), []
-        for pair in zip(sorted(chosen - block), sorted(block - chosen), strict=True):
+        index, spans = list(range(self._memory.size[0])), []
+        for pair in zip(sorted(chosen - set(block)), sorted(set(block) - chosen), strict=False):
             for source, destination in (pair, pair[::-1]):
-                if row_there := owners.get(source):
-                    place, length = self.places[row_there], self._cached.get(row_there, 0)
+                if row := owners.get(source):
+                    place, length = self.places[row], self._cached.get(row, 0)
                     place.slot = destination
-                    self._padded.discard(row_there)
+                    self._padded.discard(row)
                     if length:
                         index[destination] = source
                         spans += [place.start, place.start + length]
         if spans:
             columns = slice(min(spans), max(spans))
-            gather_rows([buffer[:, :, columns] for buffer in self.buffers.values()], index, self._backend)
+            gather_rows([buffer[:, :, columns] for buffer in self._memory.tensors], index, self._backend)
             self._stats.kv_bytes_moved += len(spans) // 2 * (max(spans) - min(spans)) * self.token_bytes
-        return min(block)
+
+    def _copy(self, buffers: list[Tensor], source: _Place, place: _Place, length: int) -> None:
+        for old, new in zip(buffers, self._memory.tensors, strict=False):
+            tokens = old[source.slot, :, source.start : source.start + length]
+            new[place.slot, :, place.start : place.start + length] = tokens
+        self._stats.kv_bytes_moved += length * self.token_bytes

@@ -1,40 +1,63 @@
 """Drafts from a small model that keeps its KV cache across rounds."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.cache.base import KVCache
-from batchspec.drafters.protocol import Drafter
-from batchspec.engine.sampler import Sampler
-from batchspec.engine.sequence import Sequence
-from specdec_kernels.transfer import upload
+from batchspec.cache.base import KVCache, Row
+from batchspec.drafters.proposer import Draft, Proposer
+from batchspec.model.graphs import Step
+from batchspec.model.runner import Runner
+
+# `Sampler.guess`: from rows, their draft tokens so far and a padded size to a step from logits to tokens.
+Guess = Callable[[Any, int, int], Step]
 
 
-class ModelDrafter(Drafter):
-    def __init__(self, cache: KVCache, target_vocab_size: int) -> None:
-        self.cache = cache
-        self._vocab_size = target_vocab_size
+class ModelProposer(Proposer):
+    def __init__(self, cache: KVCache, runner: Runner, guess: Guess, target_vocab_size: int) -> None:
+        self.caches = [cache]
+        self._cache, self._runner, self._guess, self._vocab_size = cache, runner, guess, target_vocab_size
 
-    def limit(self, rows: list[Sequence], counts: list[int]) -> list[int]:
-        """The counts, cut to what fits in the draft's context."""
-        room = (self.cache.model.max_length - len(row.tokens) for row in rows)
-        return [max(0, min(pair)) for pair in zip(counts, room, strict=True)]
+    def propose(self, rows: Sequence[Row], counts: list[int]) -> Draft:
+        """The tokens stay on the device from step to step, and the host never waits for them."""
+        able = [i for i, row in enumerate(rows) if counts[i] and self._cache.limit([row], [1])[0]]
+        limits = self._cache.limit([rows[i] for i in able], [counts[i] for i in able])
+        allowed, width = dict(zip(able, limits, strict=True)), max(limits, default=0)
+        graphs = self._runner.graphs
+        tokens = torch.full((len(rows) * width,), -1, device=graphs.device)
+        for ahead in range(width):
+            members = [i for i in able if allowed[i] > ahead]
+            going, drafts = [rows[i] for i in members], [range(i * width, i * width + ahead) for i in members]
+            for batch in self._cache.plan(going, drafts, every_position=False):
+                step = self._runner.step(batch)
+                if not batch.scored[0]:
+                    graphs.run(step, tokens)
+                    continue
+                tail = self._storing(self._guess(going, ahead, batch.num_logits), drafts, batch.num_logits)
+                if tail.key is None:  # the forward can still be replayed
+                    (tokens,) = graphs.run(tail, graphs.run(step, tokens)[0], tokens)
+                else:
+                    (tokens,) = graphs.run(step.then(tail), tokens)
+        drafted = tokens[: len(rows) * width].view(len(rows), width)
+        return Draft(drafted, [allowed.get(i, 0) for i in range(len(rows))])
 
-    def propose(self, rows: list[Sequence], counts: list[int]) -> Tensor:
-        """The tokens stay on the device from step to step."""
-        draft = torch.full((len(rows), max(counts)), -1, device=self.cache.model.device)
-        for step in range(max(counts)):
-            members = [i for i, count in enumerate(counts) if count > step]
-            index = slice(None) if len(members) == len(rows) else upload(torch.tensor(members), draft.device)
-            going = [rows[i] for i in members]
-            logits = self.cache.forward(going, draft[index], [step] * len(going), every_position=False)
-            draft[index, step] = (
-                Sampler().guess(going, logits[:, 0, : self._vocab_size], step).to(draft.device)
-            )
-        return draft
+    def observe(self, rows: Sequence[Row], accepted: list[int]) -> None:
+        self._cache.roll_back(rows)
 
-    def observe(self, row: Sequence, num_accepted: int) -> None:
-        self.cache.roll_back(row)
+    def backlog(self, row: Row) -> int:
+        return len(row.tokens) - self._cache.num_cached(row)
 
-    def release(self, row: Sequence) -> None:
-        self.cache.release(row)
+    def _storing(self, guess: Step, drafts: list[range], size: int) -> Step:
+        """A step from logits and the flat draft to that draft with one more token in each of these rows."""
+        padding = [0] * (size - len(drafts))  # which stores the first row's token again
+        sources = [*range(len(drafts)), *padding]
+        plan = np.concatenate([sources, [drafts[i].stop for i in sources], guess.plan], dtype=np.int64)
+
+        def function(plan: Tensor, logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+            (guessed,) = guess.function(plan[2 * size :].to(logits.device), logits[:, : self._vocab_size])
+            return (tokens.scatter(0, plan[size : 2 * size], guessed.to(plan.device)[plan[:size]]),)
+
+        return Step(self._runner.name, guess.key, function, plan)

@@ -1,7 +1,7 @@
 """Prompt lookup: a row's own text predicts how it goes on."""
 
+from batchspec.cache.base import Row
 from batchspec.drafters.protocol import Drafter
-from batchspec.engine.sequence import Sequence
 
 _SIZES = (3, 2, 1)
 
@@ -10,17 +10,17 @@ class NgramDrafter(Drafter):
     """Proposes what last followed the longest known suffix of a row."""
 
     def __init__(self) -> None:
-        self._followers: dict[Sequence, dict[tuple[int, ...], int]] = {}  # n-gram -> the position after it
-        self._indexed: dict[Sequence, int] = {}
+        self._followers: dict[Row, dict[tuple[int, ...], int]] = {}  # n-gram -> the position after it
+        self._indexed: dict[Row, int] = {}
 
-    def propose(self, rows: list[Sequence], counts: list[int]) -> list[list[int]]:
+    def propose(self, rows: list[Row], counts: list[int]) -> list[list[int]]:
         return [self._continue(row, count) if count else [] for row, count in zip(rows, counts, strict=True)]
 
-    def release(self, row: Sequence) -> None:
+    def release(self, row: Row) -> None:
         self._followers.pop(row, None)
         self._indexed.pop(row, None)
 
-    def _continue(self, row: Sequence, count: int) -> list[int]:
+    def _continue(self, row: Row, count: int) -> list[int]:
         tokens, followers = row.tokens, self._followers.setdefault(row, {})
         for end in range(self._indexed.get(row, 1), len(tokens)):
             for size in _SIZES:

@@ -1,13 +1,14 @@
-"""What the engine asks of a drafter."""
+"""The public protocol for drafts, and its adapter to the loop."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from itertools import takewhile
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from batchspec.engine.sequence import Sequence
+from batchspec.cache.base import Row
+from batchspec.drafters.proposer import Draft, Proposer
 from specdec_kernels.transfer import upload
 
 
@@ -19,21 +20,39 @@ class Drafter(Protocol):
     (the prompt and the answer so far), `num_prompt_tokens` and `index`. A subclass needs only `propose`.
     """
 
-    def propose(self, rows: list[Sequence], counts: list[int]) -> Tensor | list[list[int]]:
+    def propose(self, rows: list[Row], counts: list[int]) -> Tensor | list[list[int]]:
         """Up to `counts[i]` next tokens of each row: lists, or an int64 tensor in which -1 ends a row."""
         raise NotImplementedError
 
-    def observe(self, row: Sequence, num_accepted: int) -> None:
+    def observe(self, row: Row, num_accepted: int) -> None:
         """The target kept this many of the row's last draft. `row.tokens` already holds them."""
         return
 
-    def release(self, row: Sequence) -> None:
+    def release(self, row: Row) -> None:
         """The row has finished or was abandoned."""
         return
 
 
-def checked_proposal(proposal: Tensor | list[list[int]], asked: list[int]) -> tuple[Tensor, list[int]]:
-    """A `[B, K]` draft that holds -1 past each row's count, and those counts."""
+class DrafterProposer(Proposer):
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+        self._asked: set[Row] = set()
+
+    def propose(self, rows: Sequence[Row], counts: list[int]) -> Draft:
+        self._asked = {row for row, count in zip(rows, counts, strict=True) if count}
+        return Draft(*_checked(self._drafter.propose(list(rows), counts), counts))
+
+    def observe(self, rows: Sequence[Row], accepted: list[int]) -> None:
+        asked, self._asked = self._asked, set()
+        for row, count in zip(rows, accepted, strict=True):
+            if row in asked:
+                self._drafter.observe(row, count)
+
+    def release(self, row: Row) -> None:
+        self._drafter.release(row)
+
+
+def _checked(proposal: Tensor | list[list[int]], asked: list[int]) -> tuple[Tensor, list[int]]:
     if not isinstance(proposal, Sized):
         raise TypeError(f"a draft must be lists of token ids or a tensor, not {type(proposal).__name__}")
     if len(proposal) != len(asked):

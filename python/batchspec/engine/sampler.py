@@ -8,39 +8,74 @@ from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
-from batchspec.engine.noise import derive, gumbel
+from batchspec.engine.noise import derive
 from batchspec.engine.sequence import Sequence, Warpers
 from batchspec.exact.mode import Invariant
-from specdec_kernels import accept
+from batchspec.model.graphs import Eager, Step
+from specdec_kernels import accept, gumbel_argmax
 from specdec_kernels.transfer import upload
+
+_REPLAYABLE = [
+    getattr(transformers, f"{name}LogitsWarper") for name in ("Temperature", "TopK", "TopP", "MinP")
+]
+_NO_TOKEN = "no token can be sampled: its scores are NaN, or every token is banned"
 
 
 @dataclass(frozen=True)
 class Sampler:
+    graphs: Eager
     backend: str = "auto"
     exact: bool = False
 
-    def guess(self, rows: list[Sequence], logits: Tensor, ahead: int) -> Tensor:
-        """A draft's tokens from its `[B, V]` logits, `ahead` places past each row's end."""
-        return self._perturb(rows, self._warp(rows, logits[:, None]), ahead)[:, 0].argmax(-1)
+    def guess(self, rows: list[Sequence], ahead: int, size: int) -> Step:
+        """From a draft's `[size, V]` logits, `ahead` places past each row's end, to its `[size]` tokens."""
+        choice = self._choice(rows, 1, ahead, size, exact=False)
+
+        def function(plan: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+            return (choice.function(plan, logits[:, None])[0][:, 0].clamp(min=0),)
+
+        return choice._replace(function=function)
 
     def commit(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
         """Extend the rows from `[B, K + 1, V]` logits, and return how many draft tokens each accepted."""
-        draft = upload(draft, logits.device)
-        if any(row.processors or row.trace is not None for row in rows):
-            return self._commit_stepwise(rows, logits, draft)
+        stepwise = [bool(row.processors) or row.trace is not None for row in rows]
+        if not any(stepwise):
+            return self._commit_at_once(rows, logits, draft)
+        accepted: dict[int, int] = {}
+        for wanted, commit in ((False, self._commit_at_once), (True, self._commit_stepwise)):
+            if part := [i for i, flag in enumerate(stepwise) if flag == wanted]:
+                accepted |= zip(part, commit([rows[i] for i in part], logits[part], draft[part]), strict=True)
+        return [accepted[i] for i in range(len(rows))]
 
-        lengths, last = accept(self._perturb(rows, self._warp(rows, logits), 0), draft, self.backend)
-        tokens = torch.cat([draft, last[:, None]], dim=1).scatter_(1, lengths[:, None], last[:, None])
-        accepted = []
-        for row, (length,), ids, logprobs in zip(
-            rows, *self._download(rows, logits, tokens, lengths), strict=True
-        ):
+    def _commit_at_once(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
+        width, scored = logits.shape[1], any(row.logprobs is not None for row in rows)
+        plain = not any(row.seed is not None or row.warpers.steps for row in rows)
+        size = self.graphs.rows(len(rows)) if _replayable(rows) else len(rows)
+        choice = self._choice(rows, width, 0, size, self.exact)
+
+        def function(plan: Tensor, logits: Tensor, draft: Tensor) -> tuple[Tensor, ...]:
+            """One int64 row each: the count of accepted drafts, the tokens, their log-probabilities."""
+            if plain:
+                lengths, last = (part[:, None] for part in accept(logits, draft, self.backend))
+                tokens = torch.cat([draft, last], dim=1).scatter_(1, lengths, last)
+            else:
+                tokens = choice.function(plan, logits)[0]
+                lengths = ((tokens[:, :-1] == draft) & (draft >= 0)).cumprod(1).sum(1, keepdim=True)
+            logprobs = [self._logprobs(logits, tokens).view(torch.int32).long()] if scored else []
+            return (torch.cat([lengths, tokens, *logprobs], dim=1),)
+
+        key = None if choice.key is None else (choice.key, scored)
+        result = self.graphs.run(Step("sampler", key, function, choice.plan), logits, draft)[0]
+        host, accepted = np.array(result.tolist()), []
+        logprobs = host[:, -width:].astype(np.int32).view(np.float32).tolist()
+        for row, (length, *ids), values in zip(rows, host.tolist(), logprobs, strict=False):
             count = 0
-            while row.commit(ids[count], logprobs[count]) and count < length:
+            while _extend(row, ids[count], values[count]) and count < length:
                 count += 1
             accepted.append(min(count + 1, length))
         return accepted
@@ -50,65 +85,72 @@ class Sampler:
         accepted, going = [0] * len(rows), list(range(len(rows)))
         for position, guesses in enumerate([*draft.T.tolist(), [-1] * len(rows)]):
             batch, raw = [rows[i] for i in going], logits[going, position, None].float()
-            scores = self._warp(batch, torch.stack(list(map(_process, batch, raw))))
-            tokens = self._perturb(batch, scores, 0).argmax(-1)
-            _, ids, logprobs = self._download(batch, raw, tokens, tokens[:, 0])
+            choice = self._choice(batch, 1, 0, len(batch), self.exact)
+            tokens, scores = Eager(raw.device).run(choice, torch.stack(list(map(_process, batch, raw))))
+            ids, logprobs = tokens[:, 0].tolist(), [0.0] * len(batch)
+            if any(row.logprobs is not None for row in batch):
+                logprobs = self._logprobs(raw, tokens)[:, 0].tolist()
             matched = []
             for n, (i, row) in enumerate(zip(going, batch, strict=True)):
                 if row.trace is not None:
                     row.trace.append((raw[n, 0], scores[n, 0]))
-                accepted[i] += ids[n][0] == guesses[i]
-                if row.commit(ids[n][0], logprobs[n][0]) and ids[n][0] == guesses[i]:
+                accepted[i] += ids[n] == guesses[i] >= 0
+                if _extend(row, ids[n], logprobs[n]) and ids[n] == guesses[i]:
                     matched.append(i)
             if not (going := matched):
                 break
         return accepted
 
-    def _warp(self, rows: list[Sequence], logits: Tensor) -> Tensor:
+    def _choice(self, rows: list[Sequence], width: int, ahead: int, size: int, exact: bool) -> Step:
+        """From `[size, width, V]` logits to the chosen tokens, or -1, and the warped scores."""
         groups: dict[Warpers, list[int]] = defaultdict(list)
+        keys, greedy = np.zeros((size, width), dtype=np.int64), np.ones(size, dtype=np.int64)
         for i, row in enumerate(rows):
             if row.warpers.steps:
                 groups[row.warpers].append(i)
-        if not groups:
-            return logits
-        scores = logits.to(torch.float32, copy=True)
-        for warpers, members in groups.items():
-            index = upload(torch.tensor(members), scores.device)
-            with self._arithmetic():
-                flat = _apply(warpers, scores[index].flatten(0, 1))
-            scores[index] = flat.view(len(members), *scores.shape[1:])
-        return scores
+            if row.seed is not None:
+                first = len(row.tokens) - row.num_prompt_tokens + ahead
+                keys[i], greedy[i] = [derive(row.seed, first + j) for j in range(width)], 0
+        replayable = _replayable(rows)
+        members = [part + part[:1] * (size - len(part)) * replayable for part in groups.values()]
+        samples, backend = not greedy.all(), "auto" if self.backend == "cuda" else self.backend
 
-    def _perturb(self, rows: list[Sequence], scores: Tensor, ahead: int) -> Tensor:
-        members = [i for i, row in enumerate(rows) if row.seed is not None]
-        if not members:
-            return scores
-        _, width, vocab_size = scores.shape
-        keys = [
-            derive(row.seed, len(row.tokens) - row.num_prompt_tokens + ahead + j)
-            for row in rows
-            if row.seed is not None
-            for j in range(width)
-        ]
-        with self._arithmetic():
-            noise = gumbel(keys, vocab_size, scores.device).view(len(members), width, vocab_size)
-        return scores.float().index_add(0, upload(torch.tensor(members), scores.device), noise)
+        def function(plan: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
+            keys, greedy, *indices = plan.split([size * width, size, *map(len, members)])
+            scores = scores.to(torch.float32, copy=True) if groups else scores
+            for warpers, index in zip(groups, indices, strict=True):
+                with _arithmetic(exact):
+                    flat = _apply(warpers, scores[index].flatten(0, 1))
+                scores[index] = flat.view(len(index), width, -1)
+            if not samples:
+                return scores.argmax(-1), scores
+            flags = greedy.bool()[:, None].expand(size, width)
+            return gumbel_argmax(scores, keys.view(size, width), flags, backend), scores
 
-    def _download(
-        self, rows: list[Sequence], logits: Tensor, tokens: Tensor, lengths: Tensor
-    ) -> tuple[list[list[int]], list[list[int]], list[list[float]]]:
-        """Lengths, tokens and their log-probabilities (zeros if unwanted), in one copy to the host."""
-        parts = [lengths[:, None], tokens, torch.zeros_like(tokens)]
-        if any(row.logprobs is not None for row in rows):
-            index = tokens.clamp(0, logits.shape[2] - 1)[..., None]
-            with self._arithmetic():
-                logprobs = logits.float().log_softmax(-1)
-            parts[2] = logprobs.gather(2, index)[..., 0].view(torch.int32).long()
-        host = torch.cat(parts, dim=1).cpu().split([1, tokens.shape[1], tokens.shape[1]], dim=1)
-        return host[0].tolist(), host[1].tolist(), host[2].int().view(torch.float32).tolist()
+        plan = np.concatenate([keys.ravel(), greedy, *members], dtype=np.int64)
+        return Step("sampler", (samples, *groups) if replayable else None, function, plan)
 
-    def _arithmetic(self) -> AbstractContextManager[object]:
-        return Invariant() if self.exact else nullcontext()
+    def _logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        with _arithmetic(self.exact):
+            logprobs = logits.float().log_softmax(-1)
+        return logprobs.gather(2, tokens.clamp(0, logits.shape[2] - 1)[..., None])[..., 0]
+
+
+def _replayable(rows: list[Sequence]) -> bool:
+    """With more than one set of warpers, the shapes would depend on the rows."""
+    groups = {row.warpers for row in rows if row.warpers.steps}
+    return len(groups) <= 1 and all(type(step) in _REPLAYABLE for group in groups for step in group.steps)
+
+
+def _extend(row: Sequence, token: int, logprob: float) -> bool:
+    if token < 0:
+        row.fail(_NO_TOKEN)
+        return False
+    return row.commit(token, logprob)
+
+
+def _arithmetic(exact: bool) -> AbstractContextManager[object]:
+    return Invariant() if exact else nullcontext()
 
 
 def _apply(warpers: Warpers, scores: Tensor) -> Tensor:

@@ -1,39 +1,38 @@
 """Which rows are live, and which of them the next round takes. No tensor is touched here."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable
 
 from batchspec.engine.sequence import Sequence
 
+Fits = Callable[[list[Sequence]], bool]
+_SORTED_BATCHES = 32  # how far ahead a lazy source is read in order to sort it
+
 
 class Scheduler:
-    """Keeps up to `window` rows live, as far as `fits` allows. A `None` from the source means "not yet"."""
+    """Keeps up to `window` rows live, in their order of arrival and as far as memory allows."""
 
-    def __init__(
-        self,
-        source: Iterator[Sequence | None],
-        batch_size: int,
-        window: int,
-        fits: Callable[[list[Sequence]], bool],
-    ) -> None:
+    def __init__(self, batch_size: int, window: int, longest_first: bool = False) -> None:
         self.live: list[Sequence] = []
-        self.exhausted = False
-        self._source = source
-        self._batch_size = batch_size
-        self._window = window
-        self._fits = fits
-        self._queued: Sequence | None = None
+        self.waiting: deque[Sequence] = deque()
+        self._batch_size, self._window, self._longest_first = batch_size, window, longest_first
 
-    def admit(self) -> None:
-        while len(self.live) < self._window and not self.exhausted:
-            try:
-                self._queued = self._queued or next(self._source)
-            except StopIteration:
-                self.exhausted = True
-            if self._queued is None or (self.live and not self._fits([*self.live, self._queued])):
+    def queue(self, rows: list[Sequence]) -> None:
+        """Only rows that arrive together are sorted, so that a short one cannot wait for ever."""
+        self.waiting += sorted(rows, key=lambda row: -len(row.tokens)) if self._longest_first else rows
+
+    def wants(self, arriving: int) -> bool:
+        """Whether one more row could be put to use, beside those that are about to be queued."""
+        if len(self.waiting) >= (places := self._places()):
+            return False
+        ahead = _SORTED_BATCHES * self._batch_size if self._longest_first else places - len(self.waiting)
+        return arriving < ahead
+
+    def admit(self, fits: Fits) -> None:
+        for _ in range(min(self._places(), len(self.waiting))):
+            if self.live and not fits([*self.live, self.waiting[0]]):
                 return
-            self.live.append(self._queued)
-            self._queued = None
+            self.live.append(self.waiting.popleft())
 
     def pick(self) -> list[Sequence]:
         return list(self.live)
@@ -41,13 +40,21 @@ class Scheduler:
     def retire(self, row: Sequence) -> None:
         self.live.remove(row)
 
+    def drop_finished(self) -> list[Sequence]:
+        """The rows that ended while they waited."""
+        dropped = [row for row in self.waiting if row.finish_reason]
+        self.waiting = deque(row for row in self.waiting if not row.finish_reason)
+        return dropped
+
+    def _places(self) -> int:
+        return self._window - len(self.live)
+
 
 class EqSpec(Scheduler):
     """A fixed batch runs to its end before the next begins."""
 
-    def admit(self) -> None:
-        if not self.live:
-            super().admit()
+    def _places(self) -> int:
+        return 0 if self.live else self._window
 
 
 class ExSpec(Scheduler):
@@ -58,14 +65,8 @@ class ExSpec(Scheduler):
 
     PATIENCE = 16
 
-    def __init__(
-        self,
-        source: Iterator[Sequence | None],
-        batch_size: int,
-        window: int,
-        fits: Callable[[list[Sequence]], bool],
-    ) -> None:
-        super().__init__(source, batch_size, window, fits)
+    def __init__(self, batch_size: int, window: int, longest_first: bool = False) -> None:
+        super().__init__(batch_size, window, longest_first)
         self._waited: dict[Sequence, int] = {}
 
     def pick(self) -> list[Sequence]:

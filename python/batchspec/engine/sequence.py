@@ -43,6 +43,10 @@ class Sequence:
     opens_turn: bool = False  # the answer is a new chat message, and does not continue the prompt's text
 
     @property
+    def shares_prefix(self) -> bool:
+        return self.prompt_logprobs is None
+
+    @property
     def new_tokens(self) -> list[int]:
         return self.tokens[self.num_prompt_tokens :]
 

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from batchspec.cache.ragged import Packed
 from batchspec.errors import UnsupportedModelError
 from batchspec.exact.mode import Function, Invariant, run_under
+from batchspec.hf import private
 from batchspec.model.clone import clone
 from batchspec.model.facts import ModelFacts
-from batchspec.model.packed import RAGGED, PackedModel
+from batchspec.model.packed import RAGGED, PackedForward
 from specdec_kernels import RaggedBatch
 from specdec_kernels.backends import load, select
 
@@ -54,7 +56,7 @@ def structure(model: Any) -> object:
         )
         for m in model.modules()
     ]
-    return layers, getattr(model.config, "_experts_implementation", None)
+    return layers, private.experts_name(model.config)
 
 
 def _require_native_kernels(facts: ModelFacts, backend: str) -> None:
@@ -73,8 +75,8 @@ def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
     for name, module in copy.named_modules():
         watch.follow(f"{name} ({type(module).__name__})" if name else "its forward", module)
     run_under(_Trusted(backend, watch), copy)
-    packed = PackedModel(facts, copy, backend)
-    packed.grow(2)
+    packed = PackedForward(facts, copy, backend)
+    pages = [heads.empty(2, RaggedBatch.PAGE_SIZE) for heads in facts.ragged_heads]
 
     def forward(*feeds: range) -> Tensor:
         """Row r has page r, and a token that depends on its position."""
@@ -84,7 +86,7 @@ def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
         ]
         batch = RaggedBatch.plan([f.start for f in feeds], [len(f) for f in feeds], [[0], [1]][: len(feeds)])
         inputs = torch.tensor([ids, places, list(range(len(ids)))], device=facts.device)
-        return packed.forward(inputs[0], inputs[1], inputs[2], batch)
+        return packed(Packed(inputs[0], inputs[1], inputs[2], batch, pages))[0]
 
     length = min(4, facts.max_length - 1)
     together = forward(range(length), range(length))[:length]

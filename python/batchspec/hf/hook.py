@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from batchspec.engine.sequence import Sequence
+from batchspec.hf import private
 from batchspec.messages import Request
 from batchspec.requests.settings import REFUSED, SUPPORTED, from_config
 
@@ -26,8 +27,9 @@ def unpack(
     settings["max_time"] = None  # it is among the criteria
 
     # The processors that `generate` built know the padded batch. Only the caller's are kept.
-    built = model._get_logits_processor(
-        generation_config=config,
+    built = private.stock_processors(
+        model,
+        config,
         input_ids_seq_length=input_ids.shape[1],
         encoder_input_ids=input_ids,
         device=input_ids.device,
@@ -37,7 +39,7 @@ def unpack(
     own = []
     for processor in processors:
         if type(processor) is transformers.PrefixConstrainedLogitsProcessor:
-            settings["prefix_allowed_tokens_fn"] = processor._prefix_allowed_tokens_fn
+            settings["prefix_allowed_tokens_fn"] = private.prefix_function(processor)
         elif _state(processor) not in states:
             own.append(processor)
     settings["logits_processor"] = own
@@ -51,7 +53,7 @@ def wants_trace(config: Any) -> bool:
 
 def pack(input_ids: Tensor, rows: list[Sequence], config: Any) -> Any:
     """What stock `generate` returns, without a cache. Scores and logits are zero after a row's end."""
-    pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+    pad = private.pad_id(config)
     steps = max(len(row.new_tokens) for row in rows)
     answers = [row.new_tokens + [pad] * (steps - len(row.new_tokens)) for row in rows]
     sequences = torch.cat([input_ids, torch.tensor(answers, device=input_ids.device)], dim=1)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from .errors import JobError
@@ -73,43 +71,37 @@ class Answerer:
         self._chat = uses_chat_template(decoder, raw)
         try:
             # Otherwise a bad flag would be reported as a fault of every row.
-            list(decoder._completions(iter(()), **combine(settings, {})))
+            decoder.engine(**combine(settings, {})).close()
         except (ValueError, TypeError) as error:
             raise JobError(str(error)) from error
 
     def answer(self, rows: Iterable[Row], emit: Callable[[Record], None]) -> None:
         """Calls `emit` once for each row, as it finishes. Only the rows being decoded are held."""
         running: dict[int, Conversation] = {}
-        continuing: deque[Conversation] = deque()
 
-        def conversations() -> Iterator[Conversation | None]:
+        def add(conversation: Conversation) -> None:
+            try:
+                running[engine.add(self._request(conversation))] = conversation
+            except (ValueError, TypeError) as error:
+                emit(error_record(conversation.row, f"the decoder refused the prompt: {error.__cause__}"))
+
+        def step() -> None:
+            for update in engine.step():
+                if update.result:
+                    conversation = running.pop(update.index)
+                    conversation.results.append(update.result)
+                    if len(conversation.results) < len(conversation.row.turns):
+                        add(conversation)
+                    else:
+                        emit(conversation.record())
+
+        with self.decoder.engine() as engine:
             for row in rows:
-                while continuing:
-                    yield continuing.popleft()
-                if row.error:
-                    emit(error_record(row, row.error))
-                else:
-                    yield Conversation(row)
-            while continuing or any(len(c.results) + 1 < len(c.row.turns) for c in running.values()):
-                yield continuing.popleft() if continuing else None
-
-        def requests() -> Iterator[Request | None]:
-            indices = count()
-            for conversation in conversations():
-                if conversation:
-                    running[next(indices)] = conversation
-                yield self._request(conversation) if conversation else None
-
-        for index, outcome in self.decoder._completions(requests()):
-            conversation = running.pop(index)
-            if isinstance(outcome, Exception):
-                emit(error_record(conversation.row, f"the decoder refused the prompt: {outcome}"))
-                continue
-            conversation.results.append(outcome)
-            if len(conversation.results) < len(conversation.row.turns):
-                continuing.append(conversation)
-            else:
-                emit(conversation.record())
+                emit(error_record(row, row.error)) if row.error else add(Conversation(row))
+                while not engine._has_room:
+                    step()
+            while engine.num_unfinished:
+                step()
 
     def _request(self, conversation: Conversation) -> Request:
         from batchspec import Request

@@ -184,8 +184,8 @@ def _token_ids(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int) ->
             raise ValueError(
                 f"prompt {index} has settings of its own, which a batch of `generate` cannot honour"
             )
-    call = decoder._call({"max_new_tokens": max_new_tokens, "do_sample": False})
-    return [list(row.tokens) for row in call.prepare_each(prompts)]
+    with decoder.engine(max_new_tokens=max_new_tokens, do_sample=False) as engine:
+        return [list(row.tokens) for prompt in prompts for row in engine._add(prompt, {})]
 
 
 def _mismatches(

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from batchspec.hf import private
+
 
 def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
     """The copy is in evaluation mode, and calls the attention function of that name if one is given."""
@@ -17,7 +19,7 @@ def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
     def copy_config(config: Any) -> Any:
         if id(config) not in configs:
             twin = configs[id(config)] = copy.copy(config)
-            twin._attn_implementation_internal = attention
+            private.set_attention(twin, attention)
             for name in config.sub_configs:
                 if isinstance(part := getattr(config, name, None), PreTrainedConfig):
                     setattr(twin, name, copy_config(part))

@@ -6,22 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-
-class Heads(NamedTuple):
-    """The keys, or the values, of one layer."""
-
-    number: int
-    dim: int
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, states: Tensor) -> "Heads":
-        return cls(states.shape[1], states.shape[3], states.dtype, states.device)
-
-    @property
-    def token_bytes(self) -> int:
-        return self.number * self.dim * self.dtype.itemsize
+from batchspec.cache.memory import Heads
 
 
 class Attention(NamedTuple):
@@ -43,6 +28,11 @@ class ModelFacts:
     aligned_heads: tuple[Heads, ...] = ()  # each layer's keys, then its values
     attention: tuple[Attention, ...] = ()
     why_not_ragged: str | None = None
+    why_not_graphs: str | None = None
+
+    @property
+    def ragged_heads(self) -> list[Heads]:
+        return [heads for layer in self.attention for heads in (layer.keys, layer.values)]
 
     def logits(self, module: nn.Module, cache: Any = None, **inputs: Any) -> Tensor:
         """One forward, in the words of this model and this release of transformers."""

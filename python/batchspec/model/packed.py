@@ -1,4 +1,4 @@
-"""A model that runs on packed tokens, with the pages that hold its keys and values."""
+"""A model's forward on packed tokens, whose keys and values live in pages."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from batchspec.model.facts import Heads, ModelFacts
+from batchspec.cache.ragged import Packed
+from batchspec.errors import UnsupportedModelError
+from batchspec.model.facts import ModelFacts
 from specdec_kernels import RaggedBatch, ragged_attention
 
 RAGGED = "batchspec_ragged"
 
 
 @dataclass
-class Step:
-    """One packed forward. It reaches the attention function as the keyword `batchspec_step`."""
+class Attending:
+    """The state of one packed forward. It reaches the attention function as the keyword `batchspec_step`."""
 
     layers: list[tuple[Tensor, Tensor, int | None]]  # key pages, value pages and window, in calling order
     batches: dict[torch.device, RaggedBatch]
@@ -25,63 +27,30 @@ class Step:
 
     def check_done(self) -> None:
         if self.calls != len(self.layers):
-            raise RuntimeError(f"the model attended {self.calls} times instead of {len(self.layers)}")
+            raise UnsupportedModelError(f"it attended {self.calls} times instead of {len(self.layers)}")
 
 
-class PackedModel:
-    """`module` is a copy that calls the attention function named `RAGGED`."""
+@dataclass
+class PackedForward:
+    facts: ModelFacts
+    module: nn.Module  # a copy that calls the attention function named `RAGGED`
+    backend: str
+    steady_module: nn.Module | None = None  # another, for padded batches
 
-    def __init__(self, model: ModelFacts, module: nn.Module, backend: str) -> None:
-        self.model = model
-        self.num_pages = 0
-        self.page_bytes = RaggedBatch.PAGE_SIZE * sum(
-            layer.keys.token_bytes + layer.values.token_bytes for layer in model.attention
+    def __call__(self, inputs: Packed, padded: bool = False) -> tuple[Tensor, ...]:
+        windows = (layer.window for layer in self.facts.attention)
+        layers = list(zip(inputs.pages[::2], inputs.pages[1::2], windows, strict=True))
+        batches = {device: inputs.batch.to(device) for device in {pages.device for pages in inputs.pages}}
+        state = Attending(layers, batches, self.backend, self.facts.drops_softcap)
+        logits = self.facts.logits(
+            self.steady_module if padded and self.steady_module is not None else self.module,
+            input_ids=inputs.ids[None],
+            position_ids=inputs.positions[None],
+            logits_to_keep=inputs.picks,
+            batchspec_step=state,
         )
-        self._module = module
-        self._backend = backend
-        self._devices = {layer.keys.device for layer in model.attention}
-        self._layers: list[tuple[Tensor, Tensor, int | None]] = []
-
-    def grow(self, num_pages: int) -> None:
-        """A layer at a time, so that little more than the new size is ever held."""
-        for i, layer in enumerate(self.model.attention):
-            keys, values = _pages(layer.keys, num_pages), _pages(layer.values, num_pages)
-            if held := self.num_pages:
-                keys[:held], values[:held] = (pages[:held] for pages in self._layers[i][:2])
-            self._layers[i : i + 1] = [(keys, values, layer.window)]
-        self.num_pages = num_pages
-
-    def close(self) -> None:
-        self._layers.clear()
-
-    def forward(self, ids: Tensor, positions: Tensor, picks: Tensor, batch: RaggedBatch) -> Tensor:
-        """From `[T]` ids and positions to the `[len(picks), V]` logits at the picked tokens."""
-        batches = {device: batch.to(device) for device in self._devices}
-        return self._logits(self._module, ids, positions, picks, batches)
-
-    def _logits(
-        self,
-        module: nn.Module,
-        ids: Tensor,
-        positions: Tensor,
-        picks: Tensor,
-        batches: dict[torch.device, RaggedBatch],
-    ) -> Tensor:
-        step = Step(self._layers, batches, self._backend, self.model.drops_softcap)
-        logits = self.model.logits(
-            module,
-            input_ids=ids[None],
-            position_ids=positions[None],
-            logits_to_keep=picks,
-            batchspec_step=step,
-        )
-        step.check_done()
-        return logits[0]
-
-
-def _pages(heads: Heads, count: int) -> Tensor:
-    shape = (count, heads.number, RaggedBatch.PAGE_SIZE, heads.dim)
-    return torch.empty(shape, dtype=heads.dtype, device=heads.device)
+        state.check_done()
+        return (logits[0],)
 
 
 def _attend(
@@ -91,7 +60,7 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    batchspec_step: Step,
+    batchspec_step: Attending,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,

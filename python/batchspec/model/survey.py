@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from batchspec.errors import UnsupportedModelError
+from batchspec.hf import private
 from batchspec.model.attention import SURVEY, Survey
 from batchspec.model.clone import clone
 from batchspec.model.facts import Heads, ModelFacts
@@ -48,7 +49,7 @@ def survey(model: Any) -> ModelFacts:
     layers = DynamicCache(config=model.config).layers
     kinds = {type(layer).__name__ for layer in layers}
     keywords = frozenset(inspect.signature(type(model).forward).parameters)
-    if getattr(model, "_is_stateful", False) or not kinds.issubset(_PLAIN_LAYERS):
+    if private.is_stateful(model) or not kinds.issubset(_PLAIN_LAYERS):
         raise UnsupportedModelError("it keeps recurrent or other state that cannot be rolled back")
     if not keywords & {"cache", "past_key_values"}:
         raise UnsupportedModelError("it takes no KV cache")
@@ -66,7 +67,7 @@ def survey(model: Any) -> ModelFacts:
         max_length=(threshold or context or sys.maxsize) + 1,
         past_max_length="the model's RoPE rescales" if threshold else None,
         keywords=keywords,
-        drops_softcap=config._attn_implementation == "sdpa",
+        drops_softcap=private.attention_name(config) == "sdpa",
     )
     window = min(
         (layer.sliding_window for layer in layers if hasattr(layer, "sliding_window")), default=sys.maxsize

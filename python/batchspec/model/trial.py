@@ -1,6 +1,9 @@
 """The last check of a model under a cache layout, before it is trusted with a prompt."""
 
 import functools
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +11,25 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import KVCache
-from batchspec.engine.sequence import Sequence
+from batchspec.errors import UnsupportedModelError
+from batchspec.model.capture import Screen
 from batchspec.model.clone import clone
 from batchspec.model.facts import ModelFacts
+from batchspec.model.runner import Runner
 from batchspec.model.survey import check_logits
 
 
+@dataclass(eq=False)
+class _Row:
+    tokens: list[int]
+    max_length: int
+    index: int = 0
+    num_prompt_tokens: int = 1
+    shares_prefix: bool = False
+
+
 @dataclass
-class Trial:
+class LayoutTrial:
     """Two uneven rows, a rejected draft and a second round, against a plain forward of one row alone."""
 
     facts: ModelFacts
@@ -31,17 +45,41 @@ class Trial:
         ids = torch.tensor([self._tokens[:-4]], device=self.facts.device)
         return self.facts.logits(clone(self.module), input_ids=ids, attention_mask=torch.ones_like(ids))[0]
 
-    def run(self, cache: KVCache) -> None:
-        tokens, limit = self._tokens, self.facts.max_length
-        other = Sequence(0, tokens[::-1][:-3], 1, min(limit, 16))
-        row = Sequence(1, tokens[:-9] or tokens[:1], 1, min(limit, 16))
-        cache.reserve([other, row])
-        cache.forward([other, row], torch.tensor([[0, 0], [0, 0]]), [1, 2], every_position=True)
-        other.tokens += [0, 0]
-        row.tokens.append(tokens[len(row.tokens)])
-        cache.roll_back(row)
-        first, draft = len(row.tokens) - 1, tokens[len(row.tokens) : -4]
-        drafts = torch.tensor([draft, draft], dtype=torch.int64)
-        found = cache.forward([other, row], drafts, [0, len(draft)], every_position=True)[1]
-        cache.close()
-        check_logits("in a batch", found, self._expected[first:], self.facts, self.module)
+    def run(self, cache: KVCache, runner: Runner, for_graphs: bool = False) -> None:
+        """Raises `UnsupportedModelError` with the reason, if the model fails."""
+        tokens, limit = self._tokens, min(self.facts.max_length, 16)
+        rows = other, row = _Row(tokens[::-1][:-3], limit), _Row(tokens[:-9] or tokens[:1], limit)
+        cache.reserve(rows)
+        with refusing(only_its_own=True):
+            for batch in cache.plan(rows, [range(1), range(2)]):
+                runner.forward(batch, torch.tensor([0, 0]))
+            other.tokens += [0, 0]
+            row.tokens.append(tokens[len(row.tokens)])
+            cache.roll_back(rows)
+            first, draft = len(row.tokens) - 1, torch.tensor(tokens[len(row.tokens) : -4], dtype=torch.int64)
+            for batch in cache.plan(rows, [range(0), range(len(draft))]):
+                found = runner.forward(batch, draft).logits
+            check_logits("in a batch", found[1], self._expected[first:], self.facts, self.module)
+            if for_graphs:
+                inputs = [part.to(self.facts.device) for part in (torch.from_numpy(batch.plan), draft)]
+                if fault := Screen(self.facts.device).watch(lambda: runner.step(batch).function(*inputs)):
+                    raise UnsupportedModelError(fault)
+
+
+@contextmanager
+def refusing(only_its_own: bool = False) -> Iterator[None]:
+    """A model that cannot take our inputs fails in ways of its own. A fault of the machine is no refusal.
+
+    With `only_its_own`, neither is a fault in our code, unless it is a kernel's refusal of its arguments.
+    """
+    try:
+        yield
+    except (UnsupportedModelError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError):
+        raise
+    except Exception as error:
+        homes = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        in_kernel = any(home.startswith("specdec_kernels.") for home in homes)
+        refused = homes[-1].startswith("specdec_kernels.ops.") and isinstance(error, TypeError | ValueError)
+        if only_its_own and not refused and (in_kernel or homes[-1].startswith("batchspec.cache.")):
+            raise
+        raise UnsupportedModelError(f"it raises {error!r}") from error

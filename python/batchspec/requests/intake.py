@@ -13,6 +13,7 @@ from batchspec.engine.constraint import Constraint
 from batchspec.engine.noise import derive
 from batchspec.engine.sequence import Processor, Sequence, Warpers
 from batchspec.errors import UnsupportedModelError
+from batchspec.hf import private
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.chat import encode_chat
 from batchspec.requests.detokenizer import StopStrings
@@ -105,11 +106,12 @@ class Intake:
 
         config, eos = copy.copy(self._blank), settings.get("eos_token_id")
         vars(config).update(settings, max_length=row.max_length, num_beams=1, num_return_sequences=1)
-        config._eos_token_tensor = torch.tensor(eos, device=facts.device) if eos else None
+        private.set_eos(config, torch.tensor(eos, device=facts.device) if eos else None)
         if config.min_new_tokens is not None:
             config.min_length = config.min_new_tokens + row.num_prompt_tokens
-        steps: list[Processor] = self._model._get_logits_processor(
-            generation_config=config,
+        steps: list[Processor] = private.stock_processors(
+            self._model,
+            config,
             input_ids_seq_length=row.num_prompt_tokens,
             encoder_input_ids=torch.tensor([row.tokens], device=facts.device),
             prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(row.index, ids)),

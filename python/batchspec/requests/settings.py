@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from batchspec.hf import private
 from batchspec.requests import chat, grammar
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
@@ -68,7 +69,7 @@ _SMALLEST_INTEGER = {
 }
 _REALS = (*(name for name in SAMPLING if name != "top_k"), "repetition_penalty", "encoder_repetition_penalty")
 _BLANK = GenerationConfig()
-_STOCK = GenerationConfig._get_default_generation_params()
+_STOCK = private.stock_defaults()
 
 
 def is_set(name: str, value: Any) -> bool:

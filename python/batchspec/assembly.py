@@ -1,0 +1,108 @@
+"""Chooses a decoder's parts from its arguments, and puts them together for each engine."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from batchspec import loading
+from batchspec.drafters.model import ModelProposer
+from batchspec.drafters.ngram import NgramDrafter
+from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.drafters.protocol import Drafter, DrafterProposer
+from batchspec.engine.draft_length import DraftLength
+from batchspec.engine.loop import Loop
+from batchspec.engine.sampler import Sampler
+from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
+from batchspec.engine.tally import FixedLength, LengthPolicy
+from batchspec.model.source import Model
+from batchspec.model.workspace import Workspace
+from batchspec.options import Options
+from batchspec.stats import Meter, Stats
+
+OpenProposer = Callable[[Workspace, Meter, Sampler], Proposer]
+
+
+class Assembly:
+    def __init__(self, target: Any, draft: Any, tokenizer: Any, options: Options) -> None:
+        self._options = options
+        self.target = self._model(
+            "target", target, "ragged" if options.compile else options.layout, options.exact
+        )
+        self.draft: Model | None = None
+        self._open_proposer, cost = self._proposer(draft, tokenizer)
+        self.lengths: LengthPolicy
+        if draft is None or options.num_draft_tokens == 0:
+            self._open_proposer, self.lengths = _nothing, FixedLength(0)
+        elif options.num_draft_tokens != "auto":
+            self.lengths = FixedLength(int(options.num_draft_tokens))
+        elif (getattr(self.target.module, "tp_size", None) or 1) > 1:
+            raise ValueError(
+                "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
+            )
+        else:
+            self.lengths = DraftLength(24 if self.target.facts().device.type == "cpu" else 256, cost.share)
+        self._graph_failures: dict[str, str] = {}
+        self._idle: deque[Workspace] = deque(maxlen=1)
+
+    def scheduler(self) -> Scheduler:
+        size, sort = self._options.batch_size, self._options.sort_by_length
+        if self._options.schedule == "eqspec":
+            return EqSpec(size, size, sort)
+        # Rows that wait for others of their length gain nothing in the ragged layout.
+        default = 2 * size if self.target.why_not_ragged(self.target.facts()) else size
+        return ExSpec(size, self._options.window or default, sort)
+
+    def open(self, stats: Stats) -> Loop:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(self._graph_failures, required=self._options.cuda_graphs is True)
+        meter = Meter(self.target.facts().device, stats)
+        cache, runner = self.target.open(workspace, meter)
+        sampler = Sampler(runner.graphs, self._options.backend, self._options.exact)
+        return Loop(cache, runner, self._open_proposer(workspace, meter, sampler), sampler, meter, workspace)
+
+    def put_back(self, loop: Loop) -> None:
+        self._idle.append(loop.workspace)
+
+    def release_memory(self) -> None:
+        self._idle.clear()
+        self._graph_failures.clear()
+
+    def _model(self, name: str, source: Any, layout: str, exact: bool) -> Model:
+        given = self._options
+        return Model(
+            name, source, layout, given.backend, exact, given.compile, given.cuda_graphs, given.prefix_sharing
+        )
+
+    def _proposer(self, draft: Any, tokenizer: Any) -> tuple[OpenProposer, DraftCost]:
+        if draft is None:
+            return _nothing, DraftCost()
+        if isinstance(draft, Drafter):
+            return lambda *_: DrafterProposer(draft), DraftCost(per_token=False)
+        if isinstance(draft, str):
+            if draft != "ngram":
+                raise ValueError(
+                    f'draft={draft!r} is not "ngram"; Decoder.from_pretrained loads models by name'
+                )
+            return lambda *_: DrafterProposer(NgramDrafter()), DraftCost(per_token=False)
+        if not isinstance(draft, nn.Module):
+            raise TypeError(f'draft must be a model, "ngram", a Drafter or None, not {type(draft).__name__}')
+
+        # A draft's rounding cannot reach the output, so it needs neither `exact` nor the target's layout.
+        layout, target = "aligned" if self._options.layout == "aligned" else "auto", self.target
+        model = self.draft = self._model("draft", draft, layout, exact=False)
+        if difference := loading.tokenizer_difference(target.module, model.module, tokenizer):
+            warnings.warn(f"few drafts will be accepted: {difference}", stacklevel=4)
+
+        def open_model(workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
+            return ModelProposer(*model.open(workspace, meter), sampler.guess, target.facts().vocab_size)
+
+        return open_model, DraftCost(model.module.num_parameters() / target.module.num_parameters())
+
+
+def _nothing(*_: object) -> Proposer:
+    return Proposer()

@@ -1,0 +1,50 @@
+"""Every use of a private name of transformers. A new release can break this file and no other."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig
+
+
+def stock_defaults() -> dict[str, Any]:
+    defaults: dict[str, Any] = GenerationConfig._get_default_generation_params()
+    return defaults
+
+
+def stock_processors(model: Any, config: Any, **arguments: Any) -> Any:
+    """The list that `generate` builds."""
+    return model._get_logits_processor(generation_config=config, **arguments)
+
+
+def set_eos(config: Any, ids: Tensor | None) -> None:
+    config._eos_token_tensor = ids
+
+
+def pad_id(config: Any) -> int:
+    return 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def prefix_function(processor: Any) -> Any:
+    return processor._prefix_allowed_tokens_fn
+
+
+def attention_name(config: Any) -> str | None:
+    name: str | None = config._attn_implementation
+    return name
+
+
+def set_attention(config: Any, name: str | None) -> None:
+    """For this config alone, and not for its parts."""
+    config._attn_implementation_internal = name
+
+
+def takes_attention_functions(model: Any) -> bool:
+    return bool(getattr(model, "_supports_attention_backend", False))
+
+
+def experts_name(config: Any) -> str | None:
+    return getattr(config, "_experts_implementation", None)
+
+
+def is_stateful(model: Any) -> bool:
+    return bool(getattr(model, "_is_stateful", False))

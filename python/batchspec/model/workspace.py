@@ -1,0 +1,59 @@
+"""What one call leaves to the next, and how to tell that the model has changed in between."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchspec.cache.memory import Memory
+from batchspec.model.graphs import Graphs
+
+
+@dataclass(eq=False)
+class Workspace:
+    """Graphs, and the module copies and memory that they point into. One engine uses it at a time."""
+
+    failures: dict[str, str]  # of captures, by any of the decoder's workspaces
+    required: bool = False
+    _graphs: dict[torch.device, Graphs] = field(default_factory=dict)
+    _kept: dict[str, tuple[object, Any, Memory]] = field(default_factory=dict)
+
+    @property
+    def graph_bytes(self) -> int:
+        return sum(graphs.nbytes for graphs in self._graphs.values())
+
+    def graphs(self, device: torch.device) -> Graphs:
+        if device not in self._graphs:
+            self._graphs[device] = Graphs(device, self.failures, self.required)
+        return self._graphs[device]
+
+    def keep(self, name: str, version: object, make: Callable[[], Any]) -> tuple[Any, Memory]:
+        """What was made for this version, and its memory. New memory also ends the graphs of the old."""
+        if name not in self._kept or self._kept[name][0] != version:
+            self._kept.pop(name, None)
+            self._kept[name] = version, make(), Memory(lasting=True)
+        return self._kept[name][1:]
+
+
+def fingerprint(model: nn.Module) -> int:
+    """Changes with the weights' addresses or a module's code or settings, as by a switch of adapter."""
+    plain, standard = (bool, int, float, str, list, dict), vars(nn.Module())
+    modules = list(model.modules())
+    configs = {id(config): config for module in modules if (config := vars(module).get("config"))}
+    settings = [
+        (name, repr(value))
+        for part in (*modules, *configs.values())
+        for name, value in getattr(part, "__dict__", {}).items()
+        if type(value) in plain and name not in standard
+    ]
+    weights = [(t.data_ptr(), t.dtype, t.stride()) for t in (*model.parameters(), *model.buffers())]
+    code = [(id(module), vars(module).get("forward"), type(module).forward) for module in modules]
+    return hash((*settings, *weights, *code, torch.get_float32_matmul_precision()))
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """Compiled layers would skip them: Dynamo does not guard on their absence, and a graph runs no Python."""
+    everywhere = nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks
+    return bool(everywhere) or any(part._forward_pre_hooks or part._forward_hooks for part in model.modules())

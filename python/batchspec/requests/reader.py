@@ -1,0 +1,38 @@
+"""Reads requests under the settings of one call."""
+
+from typing import Any
+
+from batchspec.engine.noise import derive
+from batchspec.engine.sequence import Sequence
+from batchspec.messages import Request
+from batchspec.model.facts import ModelFacts
+from batchspec.requests.intake import Intake
+from batchspec.requests.settings import check_integer, override, resolve
+
+
+class Reader:
+    def __init__(self, intake: Intake, facts: ModelFacts, model_config: Any, given: dict[str, Any]) -> None:
+        self._intake, self._facts, self._model_config, self._given = intake, facts, model_config, dict(given)
+        seed = self._given.pop("seed", None)
+        seed = seed.tolist() if hasattr(seed, "tolist") else seed
+        self.seeds = seed if seed is None or isinstance(seed, list | tuple) else check_integer("seed", seed)
+        self._settings = resolve(model_config, self._given)
+        # Refuses what only the processors' own constructors check, before any prompt is blamed for it.
+        harmless = {"seed": 0, "max_new_tokens": 1, "stopping_criteria": None}
+        intake.sequences(0, [0], self._settings | harmless, facts)
+
+    def __call__(self, index: int, request: Request) -> list[Sequence]:
+        """A `ValueError` or `TypeError` concerns this request alone."""
+        own = dict(request.settings)
+        if (seed := own.pop("seed", None)) is None:
+            seed = self._seed(index)
+        settings = resolve(self._model_config, override(self._given, own)) if own else self._settings
+        return self._intake.sequences(index, request.prompt, settings | {"seed": seed}, self._facts)
+
+    def _seed(self, index: int) -> int | None:
+        if self.seeds is None or isinstance(self.seeds, int):
+            return None if self.seeds is None else derive(self.seeds, index)
+        if index >= len(self.seeds):
+            raise ValueError(f"seed has only {len(self.seeds)} entries")
+        seed: int | None = self.seeds[index]
+        return seed
