@@ -91,3 +91,16 @@ def forwards(model):
 def answers(new_tokens=12):
     """The tiny llama's, to `PROMPTS`."""
     return expected(target(), PROMPTS, max_new_tokens=new_tokens)
+
+
+def poison_new_memory(monkeypatch):
+    """Fills all new memory with NaN, and returns the shapes of the caches' buffers."""
+    empty, shapes = torch.empty, []
+
+    def poisoned_empty(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        shapes.extend([tensor.shape] if tensor.dim() == 4 else [])
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch, "empty", poisoned_empty)
+    return shapes

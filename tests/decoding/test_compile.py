@@ -36,6 +36,9 @@ def test_tokens_are_unchanged_with_no_breaks_and_few_compilations(device):
         batch = prompts(lengths)
         assert tokens(decoder.generate(batch, max_new_tokens=new)) == oracle(model, batch, max_new_tokens=new)
     assert 0 < decoder.stats.draft_acceptance_rate < 1
+    sampled = {"do_sample": True, "top_p": 0.9, "seed": 1, "max_new_tokens": 12}
+    plain = Decoder(model, None, cuda_graphs=False).generate(batch, **sampled)
+    assert tokens(decoder.generate(batch, **sampled)) == tokens(plain)
     assert not counters["graph_break"]
     assert 2 <= graphs() <= 4  # for two models, whatever the rows, tokens and pages
 
@@ -101,3 +104,12 @@ def test_rope_that_reads_its_positions_on_the_host(device, without_inductor):
     model, batch = on(device, build(rope_parameters=rope)), prompts((3, 9))
     found = Decoder(model, None, compile=True).generate(batch, max_new_tokens=8)
     assert tokens(found) == oracle(model, batch, max_new_tokens=8)
+
+
+def test_layers_past_dynamos_limit_of_variants_run_uncompiled(without_inductor):
+    with (
+        torch._dynamo.config.patch(recompile_limit=1),
+        pytest.warns(UserWarning, match="layers run uncompiled"),
+    ):
+        found = Decoder(target("gemma2"), compile=True).generate(prompts(), max_new_tokens=8)
+    assert tokens(found) == oracle(target("gemma2"), prompts(), max_new_tokens=8)

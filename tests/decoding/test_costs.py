@@ -22,6 +22,7 @@ from tests.decoding.support import (
     expected,
     forwards,
     make,
+    poison_new_memory,
 )
 
 LONG = {"max_position_embeddings": 4096}
@@ -105,16 +106,7 @@ def test_a_window_finds_batches_of_one_length():
 
 @pytest.fixture
 def poisoned(monkeypatch):
-    """Fills all new memory with NaN, and returns the shapes of the caches' buffers."""
-    empty, shapes = torch.empty, []
-
-    def poisoned_empty(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
-        shapes.extend([tensor.shape] if tensor.dim() == 4 else [])
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-    monkeypatch.setattr(torch, "empty", poisoned_empty)
-    return shapes
+    return poison_new_memory(monkeypatch)
 
 
 @every_mode

@@ -1,0 +1,329 @@
+"""Rounds that replay graphs: real ones on a GPU, and their stand-in on the CPU."""
+
+import copy
+import gc
+import time
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from batchspec import Request, UnsupportedModelError
+from batchspec.cache import memory
+from batchspec.model.capture import CAPTURES, CudaCapture
+from batchspec.model.graphs import Graphs, Step
+from bench.host_work import counting_replays, steady_round
+from bench.stand_in import StandIn
+from tests.decoding.models import build, draft, oracle, prompts, target, tokens
+from tests.decoding.support import (
+    PROMPTS,
+    Scripted,
+    answers,
+    assert_stock,
+    every_layout,
+    every_mode,
+    expected,
+    make,
+    poison_new_memory,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:.*without CUDA graphs")
+CPU = torch.device("cpu")
+SAMPLED = {"do_sample": True, "temperature": 0.9, "top_p": 0.9, "seed": 3, "max_new_tokens": 12}
+
+
+class Bench:
+    """Makes decoders that must use graphs, and counts their captures and replays."""
+
+    def __init__(self, device):
+        self.device, self.counts = device, Counter()
+
+    def place(self, model):
+        return copy.deepcopy(model).to(self.device) if isinstance(model, torch.nn.Module) else model
+
+    def make(self, model=None, drafter="model", **options):
+        drafter = self.place(draft() if drafter == "model" else drafter)
+        return make(self.place(model or target()), drafter, **{"cuda_graphs": True} | options)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def bench(request):
+    made = Bench(request.param)
+    with counting_replays(made.counts, made.device):
+        yield made
+
+
+@every_mode
+def test_greedy_and_sampled_output_is_unchanged_and_graphs_serve_the_next_call(bench, mode, monkeypatch):
+    poison_new_memory(monkeypatch)
+    decoder = bench.make(**mode)
+    assert_stock(decoder, model=target())
+    assert 0 < decoder.stats.draft_acceptance_rate < 1
+    assert bench.counts["captures"]
+    bench.counts.clear()
+    assert_stock(decoder, model=target())
+    assert not bench.counts["captures"] and bench.counts["replays"] > 2 * decoder.stats.rounds
+
+    plain = make(drafter=None, cuda_graphs=False)
+    assert tokens(decoder.generate(PROMPTS, **SAMPLED)) == tokens(plain.generate(PROMPTS, **SAMPLED))
+
+
+@every_layout
+def test_rows_whose_settings_no_graph_can_hold(bench, layout):
+    rows = [
+        Request(PROMPTS[0], **SAMPLED),
+        Request(PROMPTS[1], **SAMPLED | {"top_p": 0.5, "typical_p": 0.9}),
+        Request(PROMPTS[2], repetition_penalty=1.5),
+        PROMPTS[3],
+    ]
+    settings = {"max_new_tokens": 8, "logprobs": True}
+    found = bench.make(layout=layout).generate(rows, **settings)
+    wanted = make(drafter=None, cuda_graphs=False).generate(rows, **settings)
+    assert tokens(found) == tokens(wanted)
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("gemma2", "ragged"), ("gpt2", "ragged"), ("mistral", "aligned"), ("gpt2", "aligned")],
+)
+def test_windows_and_position_tables_up_to_the_end_of_the_context(bench, family, layout):
+    rows = prompts((240, 3, 100))
+    decoder = bench.make(target(family), "ngram", layout=layout, cuda_graphs="auto")
+    assert_stock(decoder, rows, target(family), max_new_tokens=17)
+    assert bench.counts["replays"]
+
+
+def test_an_aligned_row_that_sits_a_round_out_keeps_its_keys(bench, monkeypatch):
+    poison_new_memory(monkeypatch)
+    rows = prompts((3, 9, 1, 14, 6, 30, 2, 5))
+    wanted = expected(target(), rows, max_new_tokens=24)
+    drafter = Scripted(wanted, lambda row: (row.index + len(row.tokens)) % 4)
+    decoder = bench.make(drafter=drafter, layout="aligned", batch_size=5, window=8)
+    assert tokens(decoder.generate(rows, max_new_tokens=24)) == wanted
+
+
+def test_exact_output_is_the_same_with_graphs_and_without(bench):
+    settings = SAMPLED | {"logprobs": True, "max_new_tokens": 6}
+    graphed, eager = bench.make(exact=True), bench.make(drafter=None, exact=True, cuda_graphs=False)
+    assert graphed.generate(PROMPTS, **settings) == eager.generate(PROMPTS, **settings)
+
+
+@every_layout
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}], ids=bool)
+def test_a_steady_round_issues_few_ops_and_waits_once(bench, layout, settings):
+    decoder = bench.make(layout=layout, num_draft_tokens=8, batch_size=4)
+    work = steady_round(decoder, bench.counts, 4, **settings)
+    assert work["ops"] <= 100 and (work["replays"], work["downloads"]) == (8 + 2, 1)
+
+
+@every_layout
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}], ids=bool)
+def test_a_round_without_graphs_waits_once_too(bench, layout, settings):
+    work = steady_round(bench.make(layout=layout, cuda_graphs=False), bench.counts, 3, **settings)
+    assert work["ops"] > 100 and (work["replays"], work["downloads"]) == (0, 1)
+
+
+@every_layout
+def test_the_round_that_admits_a_row_still_replays_for_the_others(bench, layout):
+    with bench.make(drafter=None, layout=layout).engine(max_new_tokens=9) as engine:
+        for prompt in prompts([30, 40]):
+            engine.add(prompt)
+            bench.counts.clear()
+            engine.step()
+            assert bench.counts["replays"] == 2
+
+
+@every_layout
+def test_changes_to_the_model_between_calls(bench, layout):
+    model, rows = bench.place(target()), PROMPTS[:2]
+    decoder, seen = make(model, None, layout=layout), []
+
+    def check(replays=True):
+        bench.counts.clear()
+        seen.append(oracle(model, rows, max_new_tokens=5))
+        assert tokens(decoder.generate(rows, max_new_tokens=5)) == seen[-1]
+        assert bool(bench.counts["replays"]) == replays
+
+    check()
+    model.load_state_dict(build(seed=4).state_dict())
+    check()
+    assert not bench.counts["captures"]
+    model.load_state_dict(bench.place(build(seed=5)).state_dict(), assign=True)
+    check()
+    with model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: -9 * out):
+        check(replays=False)
+    config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_alpha=64)
+    adapted = get_peft_model(model, config)
+    adapted.add_adapter("other", config)
+    check()
+    adapted.set_adapter("other")
+    check()
+    assert len(set(map(repr, seen))) == len(seen)
+
+
+@every_layout
+@pytest.mark.parametrize("large", [False, True])
+def test_what_an_idle_decoder_keeps(bench, layout, large, monkeypatch):
+    monkeypatch.setattr(memory, "IDLE_BYTES", 1000 if large else 10**9)
+    decoder = bench.make(drafter=None, layout=layout)
+
+    def held():
+        return sum(kept[2].nbytes for space in decoder._parts._idle for kept in space._kept.values())
+
+    for _ in range(2):
+        assert_stock(decoder, model=target(), max_new_tokens=4)
+        assert held() == (0 if large else decoder.stats.peak_kv_bytes)
+        assert decoder._parts._idle[0].graph_bytes
+    decoder.release_memory()
+    assert not decoder._parts._idle
+    assert_stock(decoder, model=target(), max_new_tokens=4)
+
+
+def test_calls_at_the_same_time_have_graphs_of_their_own(bench):
+    decoder = bench.make(drafter="ngram")
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(lambda rows: decoder.generate(rows, max_new_tokens=12), (PROMPTS, PROMPTS[::-1]))
+        assert list(map(tokens, found)) == [answers(), answers()[::-1]]
+
+
+def test_a_model_that_reads_its_data_on_the_host_is_never_captured(bench, caplog):
+    experts = build("qwen3_moe")
+    experts.set_experts_implementation("eager")
+    with pytest.raises(
+        UnsupportedModelError, match=r"cuda_graphs=True cannot serve the target: .*(host|data)"
+    ):
+        bench.make(experts)
+    assert_stock(bench.make(experts, None, cuda_graphs="auto"), model=experts, max_new_tokens=3)
+    assert not bench.counts["captures"] and "without CUDA graphs" in caplog.text
+    assert_stock(bench.make(drafter=experts, cuda_graphs="auto"), model=target(), max_new_tokens=3)
+    assert bench.counts["replays"]
+
+
+def test_graphs_are_refused_where_there_are_none():
+    with pytest.raises(
+        UnsupportedModelError, match="cuda_graphs=True cannot serve the target: it is on the cpu"
+    ):
+        make(cuda_graphs=True)
+
+
+def test_tensor_parallel_ranks_are_not_left_to_choose_k(monkeypatch):
+    monkeypatch.setattr(type(target()), "tp_size", 2)
+    with pytest.raises(ValueError, match="tensor parallelism needs a fixed num_draft_tokens"):
+        make(num_draft_tokens="auto")
+    assert_stock(make())
+
+
+def out_of_memory(self, work):
+    raise torch.OutOfMemoryError("no room")
+
+
+@pytest.mark.parametrize(
+    ("capture", "cause"), [(out_of_memory, "no room"), (lambda self, work: lambda: None, "other results")]
+)
+def test_a_bad_capture_costs_one_warning_and_no_token(bench, capture, cause, monkeypatch):
+    monkeypatch.setattr(CAPTURES[bench.device], "capture", capture)
+    decoder = bench.make(cuda_graphs="auto")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_stock(decoder, model=target())
+        assert_stock(decoder, model=target())
+    messages = [str(warning.message) for warning in caught if "graphs" in str(warning.message)]
+    assert len(messages) == len(set(messages)) <= 3 and all(cause in message for message in messages)
+    assert messages[0].startswith("the draft runs without CUDA graphs")
+    with pytest.raises(UnsupportedModelError, match=cause):
+        bench.make().generate(PROMPTS)
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize(
+    ("work", "fault"),
+    [
+        (lambda x: x.sum().item(), "reads a value"),
+        (lambda x: bool(x[0]), "reads a value"),
+        (lambda x: x.tolist(), "reads a value"),
+        (lambda x: x[x > 0], "shape depends"),
+        (lambda x: torch.where(x > 0), "shape depends"),
+        (lambda x: x + torch.tensor([1, 2]), "copies between"),
+    ],
+)
+@torch.inference_mode()
+def test_the_stand_in_refuses_what_a_capture_would(work, fault):
+    x = torch.ones(2)
+    with pytest.raises(RuntimeError, match=fault):
+        StandIn(CPU).capture(lambda: work(x))
+
+
+def test_the_stand_in_runs_no_python_and_notices_a_stale_address():
+    state, out = {"factor": 2, "weight": torch.ones(3)}, torch.zeros(3)
+    replay = StandIn(CPU).capture(lambda: out.copy_(state["weight"] * state["factor"]))
+    state["factor"] = 5
+    state["weight"] += 1
+    replay()
+    assert out.tolist() == [4, 4, 4]
+    state["weight"] = torch.ones(3)
+    with pytest.raises(RuntimeError, match="stale address"):
+        replay()
+
+
+def test_a_step_is_captured_again_when_its_memory_moves(bench):
+    graphs = Graphs(torch.empty(0, device=bench.device).device, {})
+    for value in (1, 2):
+        table, version = torch.full((2,), value, device=bench.device), object()
+        for plan in ([1, 2], [3, 4]):
+            step = Step("sum", "key", lambda plan, table=table: (plan + table,), np.array(plan), version)
+            assert graphs.run(step)[0].tolist() == [entry + value for entry in plan]
+    assert bench.counts["captures"] == 2
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """The real capture code on mocks of torch's, and the log of what it asks of them."""
+    log = []
+
+    class Graph:
+        def capture_begin(self, pool, capture_error_mode):
+            log.append(("begin", pool))
+            time.sleep(0.02)  # lets other threads run
+
+        def capture_end(self):
+            log.append(("end", gc.isenabled()))
+
+        def pool(self):
+            return id(self)
+
+        def replay(self):
+            pass
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    for name in ("device", "stream", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
+    return CudaCapture(CPU), log
+
+
+def test_captures_take_turns_with_the_garbage_collector_off(recorder):
+    _, log = recorder
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda _: CudaCapture(CPU).capture(list), range(3)))
+    assert log == [("begin", None), ("end", False)] * 3
+    assert gc.isenabled()
+
+
+def test_a_capture_shares_only_the_pool_of_a_living_graph(recorder):
+    capture, log = recorder
+    with pytest.raises(IndexError):
+        capture.capture([].pop)
+    assert gc.isenabled()
+    replay = capture.capture(list)
+    pool = replay.__self__.pool()
+    capture.capture(list)
+    del replay
+    capture.capture(list)
+    assert [pool for event, pool in log if event == "begin"] == [None, None, pool, None]
