@@ -57,12 +57,31 @@ ALIGNED_FAMILIES = {
 }
 FAMILIES = RAGGED_FAMILIES | ALIGNED_FAMILIES
 
+_DELTA = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+_DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID_FAMILIES = {
+    "qwen3_5_text": _MODERN | _DELTA,
+    "qwen3_next": _MODERN | _DELTA | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "lfm2": _MODERN | {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3},
+    "granitemoehybrid": _MODERN
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 32}
+    | {"mamba_n_heads": 8, "mamba_d_state": 6, "mamba_chunk_size": 8},
+    "nemotron_h": _MODERN
+    | {"hybrid_override_pattern": "M*-M", "num_hidden_layers": 4, "chunk_size": 8}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 6, "n_groups": 2},
+    "mamba2": {"hidden_size": 32, "num_hidden_layers": 2, "chunk_size": 8}
+    | {"num_heads": 8, "head_dim": 8, "state_size": 6, "n_groups": 2},
+}
+
 
 def build(family="llama", seed=0, **overrides):
     """A new fp32 model with no EOS, whose next token depends on its whole context."""
     ids = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
     attention = overrides.pop("attn_implementation", None)
-    settings = ids | {"tie_word_embeddings": False} | FAMILIES.get(family, _MODERN) | overrides
+    settings = (
+        ids | {"tie_word_embeddings": False} | (FAMILIES | HYBRID_FAMILIES).get(family, _MODERN) | overrides
+    )
     config = AutoConfig.for_model(family, **copy.deepcopy(settings))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
@@ -71,6 +90,8 @@ def build(family="llama", seed=0, **overrides):
         for name, parameter in model.named_parameters():
             if parameter.dim() > 1 or "sinks" in name:
                 parameter.normal_(std=1.0 if re.search("sinks|embed|wte|wpe", name) else 0.25)
+            elif name.endswith("A_log"):  # at the stock rates of decay, a state would forget within a token
+                parameter.uniform_(-4, 0)
     model.generation_config = GenerationConfig(pad_token_id=PAD, bos_token_id=BOS)
     return model
 

@@ -106,22 +106,6 @@ def test_packed_rows_draw_no_warning_about_padding(caplog, monkeypatch):
     assert "attention_mask" not in caplog.text
 
 
-RECURRENT = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]},
-    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
-    "mamba": {},
-}
-
-
-@pytest.mark.parametrize("family", RECURRENT)
-def test_recurrent_state_is_refused(family):
-    model = build(family, **RECURRENT[family])
-    for models in ((model, None), (target(), model)):
-        with pytest.raises(UnsupportedModelError, match=f"{type(model).__name__} .* recurrent"):
-            Decoder(*models)
-
-
 def test_an_encoder_decoder_is_refused():
     config = AutoConfig.for_model("t5", vocab_size=64, d_model=16, d_ff=16, d_kv=4, num_layers=1)
     with pytest.raises(UnsupportedModelError, match="encoder-decoder"):

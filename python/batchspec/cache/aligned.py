@@ -33,6 +33,7 @@ class Aligned(NamedTuple):
 class AlignedCache(KVCache):
     heads: Sequence[Heads] = field(kw_only=True)  # each layer's keys, then its values
     backend: str = field(kw_only=True)
+    refeeds = True  # whether a cached token may be fed again
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,7 +58,9 @@ class AlignedCache(KVCache):
     def plan(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Iterator[Batch]:
         # All rows must begin their wanted tokens in one column. A draft model often lacks one more token in
         # some rows; feeding the others a cached token again spares it a forward.
-        lead = int(1 in map(self._backlog, rows) and all(len(row.tokens) > 1 for row in rows))
+        lead = int(
+            self.refeeds and 1 in map(self._backlog, rows) and all(len(row.tokens) > 1 for row in rows)
+        )
         if behind := [row for row in rows if self._backlog(row) > lead]:
             with self.meter.stage("prefill"):
                 yield from self._prefill(behind, lead)

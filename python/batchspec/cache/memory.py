@@ -33,6 +33,7 @@ class Memory:
 
     def __init__(self, lasting: bool = False) -> None:
         self.tensors: list[Tensor] = []
+        self.states: list[Tensor] = []  # of layers that do not attend, in shapes of their own
         self.size = self.last_size = (0, 0)  # rows and columns; now, and when it last held any
         self.version = object()  # another whenever a graph must be captured again
         self._lasting = lasting
@@ -40,7 +41,7 @@ class Memory:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return sum(tensor.nbytes for tensor in (*self.tensors, *self.states))
 
     def allocate(self, heads: list[Heads], rows: int, columns: int) -> None:
         """The old content is lost. An allocator often hands out the old blocks, but in another order."""
@@ -59,9 +60,12 @@ class Memory:
             self.tensors[i] = larger
         self._settle(rows, columns)
 
+    def keep_states(self, states: list[Tensor]) -> None:
+        self.states, self.version = states, object()
+
     def close(self) -> None:
         if not self._lasting or self.nbytes > IDLE_BYTES:
-            self.tensors, self.size = [], (0, 0)
+            self.tensors, self.states, self.size = [], [], (0, 0)
 
     def _settle(self, rows: int, columns: int) -> None:
         self.size = self.last_size = rows, columns

@@ -9,14 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from batchspec.cache.ragged import Packed
+from batchspec.cache.recurrent import Stateful
 from batchspec.errors import UnsupportedModelError
 from batchspec.exact.mode import Function, Invariant, run_under
 from batchspec.hf import private
 from batchspec.model.clone import clone
 from batchspec.model.facts import ModelFacts
+from batchspec.model.mixers import with_state
 from batchspec.model.packed import RAGGED, PackedForward
 from specdec_kernels import RaggedBatch
 from specdec_kernels.backends import load, select
+from specdec_kernels.ops.state import StateBatch, StateRow
 
 # Ops that move or compare values, or round each once.
 _INVARIANT = {
@@ -61,7 +64,7 @@ def structure(model: Any) -> object:
 
 def _require_native_kernels(facts: ModelFacts, backend: str) -> None:
     for device in {facts.device, *(layer.keys.device for layer in facts.attention)}:
-        for family in ("attention", "linear"):
+        for family in ("attention", "linear", *["state"] * bool(facts.states)):
             if select(backend, family, device) is load("reference", family):
                 raise UnsupportedModelError(
                     f"no native {family} kernel works on {device} (`python -m specdec_kernels` says why)"
@@ -75,8 +78,9 @@ def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
     for name, module in copy.named_modules():
         watch.follow(f"{name} ({type(module).__name__})" if name else "its forward", module)
     run_under(_Trusted(backend, watch), copy)
-    packed = PackedForward(facts, copy, backend)
+    packed = with_state(PackedForward(facts, copy, backend), copy, backend)
     pages = [heads.empty(2, RaggedBatch.PAGE_SIZE) for heads in facts.ragged_heads]
+    layers: list[tuple[Tensor, Tensor]] = []
 
     def forward(*feeds: range) -> Tensor:
         """Row r has page r, and a token that depends on its position."""
@@ -86,7 +90,11 @@ def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
         ]
         batch = RaggedBatch.plan([f.start for f in feeds], [len(f) for f in feeds], [[0], [1]][: len(feeds)])
         inputs = torch.tensor([ids, places, list(range(len(ids)))], device=facts.device)
-        return packed(Packed(inputs[0], inputs[1], inputs[2], batch, pages))[0]
+        table = [StateRow(r * len(feed), len(feed), r, len(feed), 0) for r, feed in enumerate(feeds)]
+        if not feeds[0].start:
+            layers[:] = [state.zeros(2) for state in facts.states]
+        step = Packed(inputs[0], inputs[1], inputs[2], batch, pages)
+        return packed(Stateful(step, StateBatch.plan(table), inputs.new_zeros(len(feeds)), layers), False)[0]
 
     length = min(4, facts.max_length - 1)
     together = forward(range(length), range(length))[:length]

@@ -48,3 +48,8 @@ def experts_name(config: Any) -> str | None:
 
 def is_stateful(model: Any) -> bool:
     return bool(getattr(model, "_is_stateful", False))
+
+
+def has_hub_kernel(module: Any) -> bool:
+    """Whether its `forward` is one that transformers took from the Hub, in place of its own."""
+    return "_kernel_repo" in vars(module)

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from batchspec.cache.memory import Heads
+from batchspec.cache.recurrent import State
+
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the newest first
 
 
 class Attention(NamedTuple):
@@ -25,7 +28,10 @@ class ModelFacts:
     past_max_length: str | None  # what goes wrong there, unless that is simply the end of its context
     keywords: frozenset[str]  # of `forward`
     drops_softcap: bool  # SDPA does, and the model's own attention defines the right output
+    routes: bool = False  # to experts. Its config may then ask for a loss that needs the whole sequence.
     aligned_heads: tuple[Heads, ...] = ()  # each layer's keys, then its values
+    cached_layers: tuple[int, ...] = ()  # the indices of those layers
+    states: tuple[State, ...] = ()  # of its convolutions and scans, in calling order
     attention: tuple[Attention, ...] = ()
     why_not_ragged: str | None = None
     why_not_graphs: str | None = None
@@ -40,6 +46,8 @@ class ModelFacts:
             if optional not in self.keywords:
                 inputs.pop(optional, None)
         if cache is not None:
-            inputs["cache" if "cache" in self.keywords else "past_key_values"] = cache
+            inputs[next(name for name in CACHE_KEYWORDS if name in self.keywords)] = cache
+        if self.routes:
+            inputs["output_router_logits"] = False
         logits: Tensor = module(**inputs, use_cache=cache is not None, return_dict=True).logits
         return logits

@@ -23,6 +23,9 @@ class LeftPaddedForward:
             fresh = cursor + torch.arange(room, device=cursor.device)
         pairs = zip(inputs.kv[::2], inputs.kv[1::2], strict=True)
         layers = [_Layer(*pair, cursor, fresh, has_drafts=inputs.num_logits > 1) for pair in pairs]
+        # Masks are sized by the first layer, so an attending one stands in for each that does not attend.
+        named = dict(zip(self.facts.cached_layers, layers, strict=True))
+        layers = [named.get(index, layers[0]) for index in range(max(named, default=-1) + 1)]
         logits = self.facts.logits(
             self.module,
             input_ids=inputs.ids,

@@ -12,6 +12,7 @@ from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import KVCache
 from batchspec.cache.memory import Memory
 from batchspec.cache.ragged import RaggedCache
+from batchspec.cache.recurrent import RecurrentAlignedCache, RecurrentRaggedCache
 from batchspec.errors import UnsupportedModelError
 from batchspec.exact.audit import audit, structure
 from batchspec.exact.mode import Invariant, run_under
@@ -24,6 +25,7 @@ from batchspec.model.facts import ModelFacts
 from batchspec.model.graphs import Eager, padded_size
 from batchspec.model.left_padded import LeftPaddedForward
 from batchspec.model.linears import use_linear_op
+from batchspec.model.mixers import with_state
 from batchspec.model.modes import autocast_dtypes, decoding
 from batchspec.model.norms import fuse_norms
 from batchspec.model.packed import RAGGED, PackedForward
@@ -99,8 +101,8 @@ class Model:
         facts = self.facts()
         ragged = not self.why_not_ragged(facts)
         replays = not self.why_not_graphs(facts) and self.name not in workspace.failures
-        compiles = self.compile and ragged and not has_hooks(self.module)
-        if self.compile and ragged and not compiles:
+        compiles = self.compile and ragged and not facts.states and not has_hooks(self.module)
+        if self.compile and ragged and has_hooks(self.module):
             warnings.warn(f"{type(self.module).__name__} runs uncompiled while it has hooks", stacklevel=5)
         make = functools.partial(self._forward, facts, ragged, compiles)
         if replays or compiles:
@@ -135,11 +137,19 @@ class Model:
 
     def _cache(self, facts: ModelFacts, ragged: bool, memory: Memory, meter: Meter, pad: Any) -> KVCache:
         common = facts, memory, meter, self.prefix_sharing, pad
-        if ragged:
-            return RaggedCache(*common, heads=facts.ragged_heads)
-        return AlignedCache(*common, heads=facts.aligned_heads, backend=self.backend)
+        layout: dict[str, Any] = {"heads": facts.ragged_heads}
+        if not ragged:
+            layout = {"heads": facts.aligned_heads, "backend": self.backend}
+        if not facts.states:
+            return (RaggedCache if ragged else AlignedCache)(*common, **layout)
+        kind = RecurrentRaggedCache if ragged else RecurrentAlignedCache
+        return kind(*common, **layout, states=facts.states, state_backend=self.compute_backend)
 
     def _forward(self, facts: ModelFacts, ragged: bool, compiles: bool = False) -> Forward:
+        forward = self._layout_forward(facts, ragged, compiles)
+        return with_state(forward, forward.module, self.compute_backend) if facts.states else forward
+
+    def _layout_forward(self, facts: ModelFacts, ragged: bool, compiles: bool) -> Any:
         if not ragged:
             folds = facts.drops_softcap and private.takes_attention_functions(self.module)
             module = clone(self.module, FOLDED if folds else None)
@@ -191,6 +201,8 @@ class Model:
     def _check_ragged(self, facts: ModelFacts, trial: LayoutTrial) -> ModelFacts:
         if self.layout == "aligned":
             raise UnsupportedModelError("the aligned layout was asked for")
+        if self.compile and self._needs_ragged and facts.states:
+            raise UnsupportedModelError("layers with recurrent state are not compiled")
         if autocast_dtypes():
             raise UnsupportedModelError("under autocast its keys and values have different dtypes")
         slow = select(self.compute_backend, "attention", facts.device) is load("reference", "attention")
@@ -202,7 +214,7 @@ class Model:
             with refusing(only_its_own=True):
                 audit(facts, self.module, self.compute_backend)
         self._try(trial, facts, self._forward(facts, ragged=True))
-        if self.compile and not has_hooks(self.module):
+        if self.compile and not has_hooks(self.module) and not facts.states:
             forward = self._forward(facts, ragged=True, compiles=True)
             self._try(trial, facts, forward, _many_sizes)
             self._compiled = fingerprint(self.module), forward

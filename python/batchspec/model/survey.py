@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
+from batchspec.cache.recurrent import State
 from batchspec.errors import UnsupportedModelError
 from batchspec.hf import private
 from batchspec.model.attention import SURVEY, Survey
 from batchspec.model.clone import clone
-from batchspec.model.facts import Heads, ModelFacts
+from batchspec.model.facts import CACHE_KEYWORDS, Heads, ModelFacts
+from batchspec.model.mixers import Mixers
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_STATE = "it keeps recurrent or other state that cannot be rolled back"
 
 
 def unwrap(model: Any) -> Any:
@@ -47,12 +50,12 @@ def survey(model: Any) -> ModelFacts:
     if not model.can_generate():
         raise UnsupportedModelError("it has no language modelling head")
     layers = DynamicCache(config=model.config).layers
-    kinds = {type(layer).__name__ for layer in layers}
+    kinds = {type(layer).__name__ for layer in layers} - set(_PLAIN_LAYERS)
     keywords = frozenset(inspect.signature(type(model).forward).parameters)
-    if private.is_stateful(model) or not kinds.issubset(_PLAIN_LAYERS):
-        raise UnsupportedModelError("it keeps recurrent or other state that cannot be rolled back")
-    if not keywords & {"cache", "past_key_values"}:
-        raise UnsupportedModelError("it takes no KV cache")
+    if not all(kind.startswith("LinearAttention") for kind in kinds):
+        raise UnsupportedModelError(_STATE)
+    if keywords.isdisjoint(CACHE_KEYWORDS):
+        raise UnsupportedModelError(_STATE if private.is_stateful(model) else "it takes no KV cache")
 
     config, embeddings = model.config.get_text_config(decoder=True), model.get_input_embeddings()
     tables = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
@@ -68,7 +71,16 @@ def survey(model: Any) -> ModelFacts:
         past_max_length="the model's RoPE rescales" if threshold else None,
         keywords=keywords,
         drops_softcap=private.attention_name(config) == "sdpa",
+        routes=hasattr(config, "output_router_logits"),
     )
+    if kinds:
+        facts = replace(facts, states=_states(facts, model))
+    elif private.is_stateful(model) and not all(
+        layer.is_initialized for layer in _stock_layers(facts, model)
+    ):
+        raise UnsupportedModelError(
+            _STATE
+        )  # in its modules. Without such layers the family is like any other.
     window = min(
         (layer.sliding_window for layer in layers if hasattr(layer, "sliding_window")), default=sys.maxsize
     )
@@ -76,20 +88,45 @@ def survey(model: Any) -> ModelFacts:
         # Stock `generate` then attends to the whole of a prompt, but to a window of the answer.
         reason = "the model's own cache slides but its attention mask does not"
         facts = replace(facts, max_length=window + 1, past_max_length=reason)
-    return replace(facts, aligned_heads=_aligned_heads(facts, clone(model)))
+    return _with_aligned_heads(facts, Mixers().serve(clone(model)))
 
 
 def survey_attention(facts: ModelFacts, model: nn.Module) -> ModelFacts:
     """Adds the facts that the ragged layout needs, or raises with the reason that it cannot serve."""
-    if missing := {"position_ids", "logits_to_keep"} - facts.keywords:
+    needed = {"position_ids", "logits_to_keep"} if facts.aligned_heads else {"logits_to_keep"}
+    if missing := needed - facts.keywords:
         raise UnsupportedModelError(f"its forward takes no {' or '.join(sorted(missing))}")
     found, ids = Survey(facts.max_length), torch.ones((1, 2), dtype=torch.int64, device=facts.device)
-    facts.logits(
-        clone(model, SURVEY), input_ids=ids, attention_mask=ids, logits_to_keep=1, batchspec_step=found
-    )
-    if not found.attention:
+    # Given a number of logits, Gemma 4 would drop tokens, and the mask with them, before its last layers.
+    module, picks = Mixers().serve(clone(model, SURVEY)), ids[0, :1]
+    facts.logits(module, input_ids=ids, attention_mask=ids, logits_to_keep=picks, batchspec_step=found)
+    if facts.aligned_heads and not found.attention:
         raise UnsupportedModelError("it does not use transformers' attention interface")
     return replace(facts, attention=tuple(found.attention))
+
+
+def _stock_layers(facts: ModelFacts, model: Any) -> list[Any]:
+    """Those of the model's own cache, after a forward."""
+    cache, ids = DynamicCache(config=model.config), torch.ones((1, 2), dtype=torch.int64, device=facts.device)
+    facts.logits(clone(model), cache, input_ids=ids, logits_to_keep=1)
+    return list(cache.layers)
+
+
+def _states(facts: ModelFacts, model: Any) -> tuple[State, ...]:
+    """Each state that the model keeps in its own cache must be that of a function that we stand in for."""
+    layers, mixers = _stock_layers(facts, model), Mixers()
+    kept = [
+        name == "conv_states"
+        for layer in layers
+        for name in ("conv_states", "recurrent_states")
+        for state in getattr(layer, name, {}).values()
+        if state is not None
+    ]
+    ids = torch.ones((1, 2), dtype=torch.int64, device=facts.device)
+    facts.logits(mixers.serve(clone(model)), input_ids=ids, logits_to_keep=1)
+    if sorted(kept) != sorted(state.is_convolution for state in mixers.states):
+        raise UnsupportedModelError(_STATE)
+    return tuple(mixers.states)
 
 
 def _rope_threshold(config: Any) -> int | None:
@@ -127,17 +164,19 @@ class _Witness(DynamicCache):
         super().__init__()
         self.seen: list[tuple[int, Heads, Heads]] = []
         self._excess = excess
+        self._places: dict[int, int] = {}  # masks are sized by the first layer, which need not attend
 
     def update(self, keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         self.seen.append((layer_idx, Heads.of(keys), Heads.of(values)))
-        return super().update(keys, values, layer_idx, *args, **kwargs)
+        place = self._places.setdefault(layer_idx, len(self._places))
+        return super().update(keys, values, place, *args, **kwargs)
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
         length: int = super().get_seq_length(*args, **kwargs)
         return length + self._excess * bool(self.seen)  # masks are built before the first update
 
 
-def _aligned_heads(facts: ModelFacts, module: nn.Module) -> tuple[Heads, ...]:
+def _with_aligned_heads(facts: ModelFacts, module: nn.Module) -> ModelFacts:
     positions = torch.arange(3, device=facts.device).repeat(3, 1)
     ids = torch.arange(3, 12, device=facts.device).view(3, 3) % facts.vocab_size
     inputs = {
@@ -148,7 +187,8 @@ def _aligned_heads(facts: ModelFacts, module: nn.Module) -> tuple[Heads, ...]:
     }
     honest = _Witness(0)
     logits = facts.logits(module, honest, **inputs)
-    if not honest.seen or [layer for layer, _, _ in honest.seen] != list(range(len(honest.seen))):
+    layers = tuple(layer for layer, _, _ in honest.seen)
+    if not (layers or facts.states) or list(layers) != sorted(set(layers)):
         raise UnsupportedModelError("its layers do not each cache their keys and values once per forward")
     # A batch's cache is as long as its longest row. The effect can begin only thousands of tokens in.
     misled = facts.logits(module, _Witness(1 << 20), **inputs)
@@ -156,12 +196,13 @@ def _aligned_heads(facts: ModelFacts, module: nn.Module) -> tuple[Heads, ...]:
     if tuned or not torch.allclose(logits, misled, rtol=0, atol=noise(logits.dtype) * logits.std().item()):
         raise UnsupportedModelError("its layers read the length of the cache, which differs in a batch")
     found = tuple(heads for _, *pair in honest.seen for heads in pair)
+    facts = replace(facts, aligned_heads=found, cached_layers=layers)
     # `generate` feeds a token at a time, for which a model may have a path of its own.
     honest.crop(-1)
     inputs |= {"input_ids": ids[:, 2:], "position_ids": positions[:, 2:]}
     alone = facts.logits(module, honest, **inputs)
-    check_logits("for a lone token", alone[:, -1], logits[:, -1], replace(facts, aligned_heads=found), module)
-    return found
+    check_logits("for a lone token", alone[:, -1], logits[:, -1], facts, module)
+    return facts
 
 
 def check_logits(case: str, found: Tensor, expected: Tensor, facts: ModelFacts, module: nn.Module) -> None:

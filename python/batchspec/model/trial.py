@@ -24,7 +24,7 @@ class _Row:
     tokens: list[int]
     max_length: int
     index: int = 0
-    num_prompt_tokens: int = 1
+    num_prompt_tokens: int = 16  # all of it, as for the plain forward
     shares_prefix: bool = False
 
 
