@@ -5,7 +5,7 @@ NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-oldest lint gpu-check
+.PHONY: demo test test-oldest families lint gpu-check
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ test: $(VENV)/.dev $(VENV)/.built
 test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
 	PYTHONPATH=$(abspath $(VENV))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p xdist.plugin -m "not hub" tests/decoding tests/kernels/triton_host $(ARGS)
+
+# Every model family of transformers against stock `generate`. It takes too long for CI.
+families: $(VENV)/.dev $(VENV)/.built
+	$(BIN)/python -m bench.families $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The public decoder."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -30,7 +31,7 @@ class Decoder:
     Args:
         target: a transformers causal language model, which may be wrapped by PEFT.
         draft: a smaller model with the same token ids, "ngram", a `Drafter`, or None for plain decoding.
-        tokenizer: needed for text prompts, text results and stop strings.
+        tokenizer: needed for text prompts, text results and stop strings. A processor will do.
         schedule: "exspec" refills a finished row's place at once; "eqspec" runs fixed batches.
         layout: "ragged", "aligned", or "auto" for the first where the model supports it.
         batch_size: the most rows in a round.
@@ -70,6 +71,7 @@ class Decoder:
             cuda_graphs=cuda_graphs,
             prefix_sharing=prefix_sharing,
         )
+        tokenizer = loading.text_tokenizer(tokenizer)
         self._parts = Assembly(target, draft, tokenizer, self._options)
         self._tokenizer = tokenizer
         self._intake = Intake(self._parts.target.module, tokenizer)
@@ -84,18 +86,35 @@ class Decoder:
         *,
         dtype: torch.dtype | str = "auto",
         device: torch.device | str | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        trust_remote_code: bool = False,
+        attn_implementation: str | None = None,
+        experts_implementation: str | None = None,
         **options: Any,
     ) -> "Decoder":
         """Load the models and the target's tokenizer by name or folder.
 
-        `device` defaults to a GPU if there is one, and "auto" spreads the target over all of them.
+        `device` defaults to a GPU if there is one, and "auto" spreads the target over all of them. The
+        other named keywords are transformers'. A draft gets neither `revision` nor `experts_implementation`.
         """
         tokenizer = options.pop("tokenizer", None)
         options = asdict(Options(**options))  # a bad option should not cost a download
-        tokenizer = tokenizer or loading.load_tokenizer(target)
-        model = loading.load_model(target, dtype, device)
+        source: dict[str, Any] = {
+            "token": token,
+            "cache_dir": cache_dir,
+            "local_files_only": local_files_only,
+        }
+        source["trust_remote_code"] = trust_remote_code
+        tokenizer = tokenizer or loading.load_tokenizer(target, revision=revision, **source)
+        shared = source | {"attn_implementation": attn_implementation}
+        model = loading.load_model(
+            target, dtype, device, revision=revision, experts_implementation=experts_implementation, **shared
+        )
         if loading.is_name(draft) and draft != "ngram":
-            draft = loading.load_model(draft, dtype, model.device)
+            draft = loading.load_model(draft, dtype, model.device, **shared)
         return cls(model, draft, tokenizer, **options)
 
     @property

@@ -1,34 +1,142 @@
-"""Loading by name, and telling whether two models speak the same tokens."""
+"""Loading by name, and telling whether two models speak the same tokens.
 
+`hub` stands for the keywords `revision`, `token`, `cache_dir` and `local_files_only`.
+"""
+
+import contextlib
+import copy
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    ProcessorMixin,
+)
+from transformers.utils import cached_file
+
+# Put before a chat template, it turns each message's text into a list of one part.
+_TEXT_AS_PARTS = (
+    "{%- set given = namespace(messages=[]) -%}{%- for m in messages -%}"
+    "{%- set m = dict(m, content=[dict(type='text', text=m.content)]) if m.content is string else m -%}"
+    "{%- set given.messages = given.messages + [m] -%}{%- endfor -%}{%- set messages = given.messages -%}"
+)
 
 
 def is_name(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def load_tokenizer(name: str) -> Any:
-    return AutoTokenizer.from_pretrained(name)
-
-
-def load_model(name: str, dtype: torch.dtype | str, device: torch.device | str | None) -> Any:
+def load_model(
+    name: str,
+    dtype: torch.dtype | str,
+    device: torch.device | str | None,
+    *,
+    trust_remote_code: bool = False,
+    attn_implementation: str | None = None,
+    experts_implementation: str | None = None,
+    **hub: Any,
+) -> Any:
+    """A causal language model, a multimodal model around one, or either with the adapter in `name`."""
     if (
         isinstance(dtype, str)
         and dtype != "auto"
         and not isinstance(getattr(torch, dtype, None), torch.dtype)
     ):
         raise ValueError(f'dtype must be "auto" or the name of a torch dtype, not {dtype!r}')
-    if device == "auto":
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map="auto")
+    choices = {"attn_implementation": attn_implementation, "experts_implementation": experts_implementation}
+    options = {option: value for option, value in choices.items() if value is not None}
+    options |= {"dtype": dtype, "device_map": device if device == "auto" else _usable(device)}
+
+    base, base_hub = _base_of(name, hub) or (name, hub)
+    source = base_hub | {"trust_remote_code": bool(trust_remote_code)}  # None would ask on the terminal
+    model = _auto_class(AutoConfig.from_pretrained(base, **source)).from_pretrained(base, **source, **options)
+    if base != name:
+        report = model.load_adapter(os.fspath(name), adapter_kwargs=hub)
+        if unused := sorted(report.unexpected_keys):
+            raise ValueError(f"the adapter in {name} does not fit {base}, which has no {unused[0]}")
+    return model
+
+
+def load_tokenizer(name: str, *, trust_remote_code: bool = False, **hub: Any) -> Any:
+    """An adapter that comes without one has its base model's."""
+    if (base := _base_of(name, hub)) and _read_json(name, "tokenizer_config.json", hub) is None:
+        name, hub = base
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=bool(trust_remote_code), **hub)
+    # Some multimodal checkpoints keep their template in a file that only a processor reads.
+    template = tokenizer.chat_template or (_read_json(name, "chat_template.json", hub) or {}).get(
+        "chat_template"
+    )
+    return _with_template(tokenizer, template)
+
+
+def text_tokenizer(given: Any) -> Any:
+    """The tokenizer inside a processor, with the processor's chat template. Any other stays as it is."""
+    if not isinstance(given, ProcessorMixin):
+        return given
+    return _with_template(given.tokenizer, given.chat_template or given.tokenizer.chat_template)
+
+
+def _with_template(tokenizer: Any, template: Any) -> Any:
+    """A processor's template may read only lists of parts, and drop a message that is a string."""
+    if isinstance(template, str) and not _shows_text(tokenizer, template):
+        adapted = _TEXT_AS_PARTS + template
+        template = adapted if _shows_text(tokenizer, adapted) else template
+    if template != tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _shows_text(tokenizer: Any, template: str) -> bool:
+    chat = [{"role": "user", "content": "Some words."}]
+    with contextlib.suppress(Exception):  # a template is a program, and raises what it likes
+        return "Some words." in tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+    return False
+
+
+def _usable(device: torch.device | str | None) -> torch.device:
     try:
-        device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"device {device!r} cannot be used: {error}") from error
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+
+
+def _auto_class(config: Any) -> Any:
+    """Where a checkpoint serves both, the causal class may leave its vision tower on disk."""
+    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    )
+    wraps = not causal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if wraps else AutoModelForCausalLM
+
+
+def _base_of(name: str, hub: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """If `name` holds an adapter alone, its base model. That has a revision of its own."""
+    if _read_json(name, "config.json", hub) is not None:
+        return None
+    if (adapter := _read_json(name, "adapter_config.json", hub)) is None:
+        return None
+    if not (base := adapter.get("base_model_name_or_path")):
+        raise ValueError(f"the adapter in {name} does not name its base model")
+    return base, hub | {"revision": adapter.get("revision")}
+
+
+def _read_json(name: str, file: str, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """None if it cannot be had. Where that matters, transformers then gives the reason."""
+    try:
+        path = cached_file(name, file, **hub)
+    except OSError:
+        return None
+    content: dict[str, Any] | None = path and json.loads(Path(path).read_bytes())
+    return content
 
 
 def tokenizer_difference(target: Any, draft: Any, tokenizer: Any) -> str | None:

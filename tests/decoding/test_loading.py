@@ -1,0 +1,137 @@
+"""Loading by name: options, checkpoints that wrap a text decoder, adapters, and odd configs."""
+
+import copy
+import json
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers
+from transformers import ProcessorMixin
+
+from batchspec import Decoder, loading
+from bench import families
+from tests.decoding.models import TEXT_VOCAB, build, draft, oracle, target, tokenizer, tokens
+from tests.decoding.support import PROMPTS, assert_stock, every_layout, forwards, make
+
+CHAT = [{"role": "user", "content": "hi"}]
+# As processors' templates do, it shows nothing of a message that is not a list of parts.
+PARTS_ONLY = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}!{% endfor %}"
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def publish(cache, name, **revisions):
+    """Lays models out as the Hub's cache does."""
+    repository = cache / f"models--someone--{name}"
+    (repository / "refs").mkdir(parents=True)
+    for number, (revision, model) in enumerate(revisions.items()):
+        (repository / "refs" / revision).write_text(commit := str(number) * 40)
+        save(model, repository / "snapshots" / commit)
+    return f"someone/{name}"
+
+
+def test_a_revision_from_a_cache_folder_is_the_targets_alone(tmp_path):
+    name = publish(tmp_path, "target", main=build(seed=5), old=target())
+    small = publish(tmp_path, "draft", main=draft())
+    hub = {"cache_dir": tmp_path, "local_files_only": True, "token": "unused"}
+    decoder = Decoder.from_pretrained(name, small, revision="old", device="cpu", num_draft_tokens=2, **hub)
+    assert_stock(decoder, model=target())
+    assert decoder.stats.num_accepted_draft_tokens
+
+
+def test_the_choice_of_kernels_and_the_device_reach_transformers(tmp_path, monkeypatch):
+    name, dense = save(target("qwen3_moe"), tmp_path / "experts"), save(draft(), tmp_path / "dense")
+    options = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
+    config = Decoder.from_pretrained(name, dense, device="cpu", **options).target.config
+    assert (config._attn_implementation, config._experts_implementation) == tuple(options.values())
+    monkeypatch.setattr(transformers.PreTrainedModel, "to", lambda *_: pytest.fail("moved after loading"))
+    load = mock.Mock(wraps=transformers.AutoModelForCausalLM.from_pretrained)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load)
+    loading.load_model(dense, "auto", "cpu")
+    assert load.call_args.kwargs["device_map"] == torch.device("cpu")
+
+
+def test_code_in_a_checkpoint_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    folder = save(target(), tmp_path / "model")
+    (folder / "own.py").write_text(
+        "import transformers\n"
+        "class OwnConfig(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(transformers.LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config |= {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("it asked on the terminal"))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        Decoder.from_pretrained(folder, device="cpu")
+    assert not (tmp_path / "modules").exists()
+    decoder = Decoder.from_pretrained(folder, device="cpu", trust_remote_code=True)
+    assert type(decoder.target).__name__ == "Own"
+    assert_stock(decoder, model=target())
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"])
+def test_a_checkpoint_that_wraps_a_text_decoder(family, tmp_path):
+    model = families.build(family, wrapped=True)
+    decoder = Decoder.from_pretrained(save(model, tmp_path), "ngram", device="cpu", layout="ragged")
+    assert_stock(decoder, PROMPTS[:3], model, max_new_tokens=6)
+
+
+def test_a_processor_serves_as_the_tokenizer():
+    class Processor(ProcessorMixin):
+        def __init__(self, tokenizer, chat_template):
+            super().__init__(tokenizer, chat_template=chat_template)
+
+    model, before = target(vocab_size=TEXT_VOCAB), tokenizer().chat_template
+    decoder = make(model, None, Processor(tokenizer(), PARTS_ONLY))
+    ids = [tokenizer()("hi")["input_ids"], tokenizer()("hi!", add_special_tokens=False)["input_ids"]]
+    results = decoder.generate(["hi", CHAT], max_new_tokens=6)
+    assert tokens(results) == oracle(model, ids, max_new_tokens=6)
+    assert results[0].text and tokenizer().chat_template == before
+
+
+def test_a_template_that_only_a_processor_would_read(tmp_path):
+    tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": PARTS_ONLY}))
+    assert loading.load_tokenizer(tmp_path).apply_chat_template(CHAT, tokenize=False) == "hi!"
+
+
+def test_an_adapter_loads_with_its_base_model_and_that_models_tokenizer(tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(target()), config).eval()
+    config.base_model_name_or_path = str(save(target(), tmp_path / "base"))
+    adapted.save_pretrained(tmp_path / "adapter")
+    decoder = Decoder.from_pretrained(tmp_path / "adapter", tmp_path / "base", device="cpu")
+    assert tokens(assert_stock(decoder, model=adapted)) != oracle(target(), PROMPTS, max_new_tokens=12)
+    assert decoder.tokenizer.get_vocab() == tokenizer().get_vocab()
+
+    save(build(num_hidden_layers=1), tmp_path / "base")
+    with pytest.raises(ValueError, match="does not fit"):
+        Decoder.from_pretrained(tmp_path / "adapter", device="cpu")
+
+
+def test_gemma4_with_shared_keys_gets_the_ragged_layout():
+    model = families.build("gemma4_text")
+    decoder = make(model, "ngram")
+    with forwards(model) as seen:
+        assert_stock(decoder)
+    assert model.config.num_kv_shared_layers and {forward.rows for forward in seen} == {1}
+
+
+@every_layout
+def test_router_logits_in_the_config_do_not_stop_a_decode(layout):
+    model = build("qwen3_moe", output_router_logits=True)
+    assert_stock(make(model, layout=layout), model=target("qwen3_moe"))
+    assert model.config.output_router_logits
