@@ -18,7 +18,7 @@ from .jobs.settings import SETTINGS
 def main(argv: Sequence[str] | None = None) -> int:
     args = flags.parser().parse_args(argv)
     try:
-        return _generate(args) if args.command == "generate" else _compare(args)
+        return {"generate": _generate, "compare": _compare, "check": _check}[args.command](args)
     except JobError as error:
         return _fail(2, str(error))
     except KeyboardInterrupt:
@@ -70,6 +70,17 @@ def _compare(args: Namespace) -> int:
     except (ValueError, TypeError) as error:
         raise JobError(str(error)) from error
     print(comparison.to_json() if args.json else comparison.report())
+    return 0
+
+
+def _check(args: Namespace) -> int:
+    job = Job(args.target, args.draft, _given(args, flags.DECODER_OPTIONS), {}, False, Reader(), None, None)
+    job.identify_models()
+    decoder = models.load(job.target, job.draft, job.options)
+
+    from .jobs.check import report
+
+    print(report(decoder, args.draft))
     return 0
 
 

@@ -46,6 +46,10 @@ def parser() -> argparse.ArgumentParser:
     add("--limit", type=_positive, default=32, metavar="N", help="use the first N rows (default: 32)")
     add("--repeats", type=_positive, default=1, metavar="N", help="report the median of N runs")
     add("--json", action="store_true", help="print JSON")
+
+    summary = "Say which layout, kernels and features a target and its draft get, and why."
+    check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    _decoder_flags(check.add_argument_group("decoder"))
     return root
 
 
