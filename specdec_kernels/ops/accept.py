@@ -50,4 +50,5 @@ _accept_op = define(
     "accept(Tensor logits, Tensor draft, str backend) -> (Tensor, Tensor)",
     _accept,
     lambda logits, draft, backend: (draft.new_empty(draft.shape[0]), draft.new_empty(draft.shape[0])),
+    bytewise=True,
 )

@@ -22,6 +22,42 @@ def check_tensor(name: str, tensor: Tensor, dims: str) -> None:
         raise ValueError(f"{name} must be a dense tensor on a device with memory")
 
 
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Every element must lie in the tensor's storage, which may have been shrunk or freed under it."""
+    if not _is_dense(tensor):
+        raise ValueError(f"{name} must be a dense tensor on a device with memory")
+    if size := _size_in_memory(tensor):
+        held = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+        if size > held or not tensor.data_ptr():
+            raise ValueError(f"{name} reaches past the end of its storage, which was resized or freed")
+
+
+def check_apart(written: dict[str, Tensor], read: dict[str, Tensor | None]) -> None:
+    """No tensor that a kernel writes may share a byte with any other."""
+    spans = [
+        (name, tensor, address := tensor.data_ptr(), address + _size_in_memory(tensor))
+        for name, tensor in (written | read).items()
+        if tensor is not None
+    ]
+    for n, (name, tensor, begin, end) in enumerate(spans[: len(written)]):
+        for other_name, other, other_begin, other_end in spans[n + 1 :]:
+            near = max(begin, other_begin) < min(end, other_end)
+            if near and np.shares_memory(_outline(*_extent(tensor)), _outline(*_extent(other))):
+                raise ValueError(f"{name} and {other_name} share memory")
+
+
+def _size_in_memory(tensor: Tensor) -> int:
+    """The bytes from the start of its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    return (last + 1) * tensor.itemsize
+
+
+def _extent(tensor: Tensor) -> _Extent:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
+
+
 def check_backend(backend: str) -> None:
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name, not {type(backend).__name__}")
@@ -51,7 +87,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def by_device(kv: list[Tensor]) -> dict[torch.device, list[Tensor]]:
     """The tensors that have elements, by device, once they are known to share B and S but no memory."""
-    extents = tuple([(t.data_ptr(), t.shape, t.stride(), t.itemsize) for t in kv])
+    extents = tuple(map(_extent, kv))
     groups = _checked_groups(extents, tuple([t.device for t in kv]))
     return {device: [kv[i] for i in group] for device, group in groups.items()}
 

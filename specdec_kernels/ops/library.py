@@ -1,18 +1,48 @@
-"""Registration under `torch.ops.specdec_kernels`."""
+"""Registration under `torch.ops.specdec_kernels`, behind the checks that make a tensor's address safe."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from specdec_kernels.ops.checks import check_memory
 
 _LIBRARY = torch.library.Library("specdec_kernels", "DEF")
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Register an op. `torch.library.custom_op` would cost several times as much per call."""
+def define(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], bytewise: bool = False
+) -> Callable[..., Any]:
+    """Register an op. `torch.library.custom_op` would cost several times as much per call.
+
+    A `bytewise` op takes misaligned tensors on the CPU, and in a list on any device.
+    """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema)
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"specdec_kernels::{name}", fake, lib=_LIBRARY)
-    op: Callable[..., Any] = getattr(torch.ops.specdec_kernels, name).default
-    return op
+    op = getattr(torch.ops.specdec_kernels, name).default
+    names = [argument.name for argument in op._schema.arguments]
+
+    def checked(*arguments: Any) -> Any:
+        for label, argument in zip(names, arguments, strict=False):
+            if isinstance(argument, Tensor):
+                check_memory(label, argument)
+                if argument.data_ptr() % argument.itemsize and not (bytewise and argument.is_cpu):
+                    raise ValueError(f"{label} must be aligned to its element size")
+            elif isinstance(argument, list):
+                for i, item in enumerate(argument):
+                    if isinstance(item, Tensor):
+                        check_memory(f"{label}[{i}]", item)
+        return run(*arguments)
+
+    def checked_fake(*arguments: Any) -> Any:
+        """One meta tensor among real ones sends a call here, where it would get uninitialised memory."""
+        items = [item for each in arguments for item in (each if isinstance(each, list) else [each])]
+        if len({item.is_meta for item in items if isinstance(item, Tensor)}) > 1:
+            raise ValueError(f"each tensor of {name} must be a dense tensor on a device with memory")
+        return fake(*arguments)
+
+    _LIBRARY.impl(name, checked, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"specdec_kernels::{name}", checked_fake, lib=_LIBRARY)
+    registered: Callable[..., Any] = op
+    return registered

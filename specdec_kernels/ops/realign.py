@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from specdec_kernels.backends import select
-from specdec_kernels.ops.checks import as_int, by_device, check_backend, check_cache, check_tensor
+from specdec_kernels.ops.checks import (
+    as_int,
+    by_device,
+    check_backend,
+    check_cache,
+    check_memory,
+    check_tensor,
+)
 from specdec_kernels.ops.library import define
 from specdec_kernels.transfer import upload
 
@@ -73,6 +80,8 @@ def rebuild(
 
 
 def _on_host(keep: Tensor) -> np.ndarray:
+    if not torch.compiler.is_compiling():
+        check_memory("keep", keep)
     live: np.ndarray = keep.detach().cpu().bool().numpy()
     return live
 
@@ -143,9 +152,11 @@ _realign_op = define(
     "realign_(Tensor(a!)[] kv, Tensor keep, SymInt width, SymInt start, str backend) -> (Tensor, Tensor)",
     _realign,
     lambda kv, keep, width, start, backend: _outputs(keep, width, 2),
+    bytewise=True,
 )
 _rebuild_op = define(
     "rebuild(Tensor ids, Tensor keep, int pad, SymInt width, str backend) -> (Tensor, Tensor, Tensor)",
     _rebuild,
     lambda ids, keep, pad, width, backend: _outputs(keep, width, 3),
+    bytewise=True,
 )

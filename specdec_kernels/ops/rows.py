@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec_kernels.backends import select
-from specdec_kernels.ops.checks import by_device, check_backend, check_cache, check_tensor
+from specdec_kernels.ops.checks import by_device, check_backend, check_cache, check_memory, check_tensor
 from specdec_kernels.ops.library import define
 
 
@@ -22,6 +22,8 @@ def gather_rows(kv: Sequence[Tensor], index: Sequence[int] | Tensor, backend: st
     tensors = check_cache(kv)
     if isinstance(index, Tensor):
         check_tensor("index", index, "N")
+        if not torch.compiler.is_compiling():
+            check_memory("index", index)
     values = index.tolist() if isinstance(index, Tensor) else list(index)
     if any(isinstance(value, bool) for value in values):
         raise TypeError("index must hold row numbers, not a mask")
@@ -69,5 +71,8 @@ def _gather_rows(kv: list[Tensor], index: list[int], backend: str) -> None:
 
 
 _gather_rows_op = define(
-    "gather_rows_(Tensor(a!)[] kv, int[] index, str backend) -> ()", _gather_rows, lambda *_: None
+    "gather_rows_(Tensor(a!)[] kv, int[] index, str backend) -> ()",
+    _gather_rows,
+    lambda *_: None,
+    bytewise=True,
 )
