@@ -12,9 +12,9 @@ from types import ModuleType
 import torch
 
 FAMILIES = {
-    "reference": ("realign", "attention", "linear", "sampling", "state"),
+    "reference": ("realign", "attention", "linear", "sampling", "fusions", "state"),
     "cpu": ("realign", "attention", "linear", "sampling", "state"),
-    "triton": ("realign", "attention", "linear", "sampling", "state"),
+    "triton": ("realign", "attention", "linear", "sampling", "fusions", "state"),
     "cuda": ("realign",),
 }
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}

@@ -29,15 +29,15 @@ void call_linear(Address x, Address weight, Address bias, Address out, Index row
 void call_attend(Address query, Strides query_strides, Address key, Strides key_strides, Address value,
                  Strides value_strides, Address key_pages, Address value_pages, Address out, Address table,
                  Address sinks, Index rows, Index table_width, Index tokens, Index pages, Index query_heads,
-                 Index heads, Index dim, Index value_dim, Index window, float scale, float softcap, int dtype,
-                 int path, int threads) {
+                 Index heads, Index dim, Index value_dim, Index window, float scale, float softcap,
+                 bool causal, int dtype, int path, int threads) {
   const auto packed = [](Address data, Strides strides) {
     return Packed{pointer(data), strides[0], strides[1]};
   };
   attend({packed(query, query_strides), packed(key, key_strides), packed(value, value_strides),
           pointer(key_pages), pointer(value_pages), pointer(out), pointer<std::int32_t>(table),
           pointer<float>(sinks), rows, table_width, tokens, pages, query_heads, heads, dim, value_dim, window,
-          scale, softcap},
+          scale, softcap, causal},
          Dtype{dtype}, Path{path}, threads);
 }
 

@@ -18,6 +18,7 @@ def attend(
     window: int,
     softcap: float,
     sinks: Tensor | None,
+    causal: bool = True,
     *,
     path: int = BEST_PATH,
 ) -> Tensor:
@@ -27,7 +28,7 @@ def attend(
         *(query.data_ptr(), query.stride(), key.data_ptr(), key.stride(), value.data_ptr(), value.stride()),
         *(key_pages.data_ptr(), value_pages.data_ptr(), out.data_ptr(), table.data_ptr()),
         0 if sinks is None else sinks.data_ptr(),
-        *(*table.shape, tokens, pages, query_heads, heads, dim, value_dim, window, scale, softcap),
+        *(*table.shape, tokens, pages, query_heads, heads, dim, value_dim, window, scale, softcap, causal),
         *(DTYPE_CODES[query.dtype], path, torch.get_num_threads()),
     )
     return out

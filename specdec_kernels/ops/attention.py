@@ -1,6 +1,8 @@
 """Causal attention of packed tokens over rows of different lengths, whose keys and values live in pages."""
 
 import math
+import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from specdec_kernels.backends import select
+from specdec_kernels.ops.checks import check_apart
 from specdec_kernels.ops.library import define
 from specdec_kernels.ops.linear import DTYPES
 from specdec_kernels.transfer import upload
@@ -34,12 +37,20 @@ class RaggedBatch:
         pages: Sequence[Sequence[int]],
         device: torch.device | str = "cpu",
     ) -> "RaggedBatch":
-        """Row r has `num_cached[r]` tokens in `pages[r]`, in order, and brings the next `num_new[r]`."""
+        """Row r has `num_cached[r]` tokens in `pages[r]`, in order, and brings the next `num_new[r]`.
+
+        Rows may share a page that their cached tokens fill, since none of them writes to it.
+        """
         if not len(num_cached) == len(num_new) == len(pages):
             raise ValueError("num_cached, num_new and pages must have one entry per row")
-        listed = [page for row in pages for page in row]
-        if len(set(listed)) != len(listed) or min(listed, default=0) < 0:
-            raise ValueError("pages must be distinct and not negative")
+        num_cached, num_new = list(map(operator.index, num_cached)), list(map(operator.index, num_new))
+        listed = [operator.index(page) for row in pages for page in row]
+        uses = Counter(listed)
+        unfilled = (
+            own[max(cached, 0) // cls.PAGE_SIZE :] for cached, own in zip(num_cached, pages, strict=True)
+        )
+        if any(uses[int(page)] > 1 for own in unfilled for page in own) or min(listed, default=0) < 0:
+            raise ValueError("pages must be distinct, unless cached tokens fill them, and not negative")
         width, first, table = max(map(len, pages), default=0), 0, []
         for row, (cached, new, own) in enumerate(zip(num_cached, num_new, pages, strict=True)):
             if cached < 0 or new < 0 or cached + new > len(own) * cls.PAGE_SIZE:
@@ -66,11 +77,13 @@ def ragged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    causal: bool = True,
 ) -> Tensor:
     """Write the new keys and values to their pages, and attend each token over its own row up to itself.
 
     The native backends accumulate in fp32 over tiles anchored at the row's first token, so that a token's
-    result depends neither on the other rows nor on how its own row was split into calls.
+    result depends neither on the other rows nor on how its own row was split into calls. On every
+    backend, a key or value that a token does not see cannot reach it, be that NaN or infinite.
 
     Args:
         query, key, value: `[T, Hq, D]`, `[T, H, D]` and `[T, H, Dv]`, with Hq a multiple of H.
@@ -80,6 +93,7 @@ def ragged_attention(
         window: a token sees this many tokens, itself included.
         softcap: scores become `softcap * tanh(scores / softcap)`.
         sinks: `[Hq]`, one more logit per head in the softmax, with a value of zero.
+        causal: if False, a token also sees the later new tokens of its row, whatever the window.
 
     Returns:
         `[T, Hq, Dv]`. Tokens past `batch.num_tokens`, which belong to no row, get zeros.
@@ -96,7 +110,7 @@ def ragged_attention(
     scale = query.shape[2] ** -0.5 if scale is None else scale
     result: Tensor = _attention_op(
         *(query, key, value, key_pages, value_pages, batch.table, batch.most_new_tokens),
-        *(scale, window or 0, softcap or 0.0, sinks, backend),
+        *(scale, window or 0, softcap or 0.0, sinks, backend, causal),
     )
     return result
 
@@ -114,6 +128,7 @@ def _attention(
     softcap: float,
     sinks: Tensor | None,
     backend: str,
+    causal: bool = True,
 ) -> Tensor:
     tensors = (query, key, value, key_pages, value_pages)
     (tokens, query_heads, dim), (pages, heads, _, _) = query.shape, key_pages.shape
@@ -135,18 +150,19 @@ def _attention(
         raise ValueError(f"the batch and all tensors must be on {device}, as query is")
     if table.dtype != torch.int32 or table.dim() != 2 or table.shape[1] < 3:
         raise ValueError(f"the batch's table must be int32 [R, 3 + P], not {table.dtype} {list(table.shape)}")
-    table = table.contiguous()
     if not (key_pages.is_contiguous() and value_pages.is_contiguous()):
         raise ValueError("key_pages and value_pages must be contiguous")
-    if -value_pages.nbytes < value_pages.data_ptr() - key_pages.data_ptr() < key_pages.nbytes:
-        raise ValueError("key_pages and value_pages share memory")
-    if sinks is not None:
-        if sinks.shape != (query_heads,) or sinks.device != device:
-            raise ValueError(f"sinks must have shape [{query_heads}] and be on {device}")
-        sinks = sinks.float().contiguous()
+    if sinks is not None and (sinks.shape != (query_heads,) or sinks.device != device):
+        raise ValueError(f"sinks must have shape [{query_heads}] and be on {device}")
+    check_apart(
+        {"key_pages": key_pages, "value_pages": value_pages},
+        {"query": query, "key": key, "value": value, "the batch's table": table, "sinks": sinks},
+    )
+    table, sinks = table.contiguous(), None if sinks is None else sinks.float().contiguous()
     query, key, value = (t if t.stride(2) == 1 else t.contiguous() for t in (query, key, value))
     result: Tensor = select(backend, "attention", device).attend(
-        query, key, value, key_pages, value_pages, table, most_new_tokens, scale, window, softcap, sinks
+        *(query, key, value, key_pages, value_pages, table, most_new_tokens),
+        *(scale, window, softcap, sinks, causal),
     )
     torch.autograd.graph.increment_version((key_pages, value_pages))
     return result
@@ -155,7 +171,7 @@ def _attention(
 _attention_op = define(
     "ragged_attention(Tensor query, Tensor key, Tensor value, Tensor(a!) key_pages, Tensor(b!) value_pages,"
     " Tensor table, SymInt most_new_tokens, float scale, int window, float softcap, Tensor? sinks,"
-    " str backend) -> Tensor",
+    " str backend, bool causal=True) -> Tensor",
     _attention,
     lambda query, key, value, *_: query.new_empty((*query.shape[:2], value.shape[2])),
 )

@@ -9,9 +9,9 @@ from specdec_kernels.ops.attention import RaggedBatch
 
 def check(backend: str, device: torch.device) -> None:
     generator, page = torch.Generator().manual_seed(0), RaggedBatch.PAGE_SIZE
-    batch = RaggedBatch.plan([0, 5, page - 2], [35, 0, 4], [[2], [0], [3, 1]])
+    batch = RaggedBatch.plan([0, 5, 4 * page - 2], [35, 0, 4], [[2], [0], [3, 1, 6, 4, 5]])
     tokens = batch.num_tokens + 2
-    shapes = [(tokens, 4, 32), *[(tokens, 2, 32)] * 2, *[(4, 2, page, 32)] * 2]
+    shapes = [(tokens, 4, 32), *[(tokens, 2, 32)] * 2, *[(7, 2, page, 32)] * 2]
     inputs = [torch.randn(shape, generator=generator, dtype=torch.float16, device="cpu") for shape in shapes]
 
     def run(name: str, tensors: list[Tensor], batch: RaggedBatch) -> Tensor:
@@ -28,3 +28,6 @@ def check(backend: str, device: torch.device) -> None:
     alone = [tensor[21:22] for tensor in ours[:3]] + ours[3:]
     if not torch.equal(run(backend, alone, RaggedBatch.plan([21], [1], [[2]])), out[21:22]):
         raise RuntimeError("a token's output depends on the other tokens of the call")
+    ours[2][37] = torch.nan
+    if not torch.equal(run(backend, ours, batch)[:37], out[:37]):
+        raise RuntimeError("a value that is NaN reaches earlier tokens")

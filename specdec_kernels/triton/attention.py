@@ -1,12 +1,15 @@
-"""Ragged attention in one launch.
+"""Ragged attention in two launches: sums over fixed splits of each row's keys, then their merge.
 
-A program owns one KV head of one row, and a block of that row's (new token, query head of the group) pairs.
-It reads cached keys from the pages and new keys from the arguments, so no program reads what another writes.
+A program of the first owns one KV head of one row, a block of that row's (new token, query head of the group)
+pairs, and some of its splits. It reads cached keys from the pages and new keys from the arguments. The second
+launch, in `merge.py`, writes the pages and the output.
 
-A token's bits depend on its own row alone: key tiles start at multiples of their size, one loop body serves
-them all, a tile that a token cannot see leaves its sums untouched, and no count is compiled into the kernel.
+A token's bits depend on its own row alone. Splits and key tiles start at multiples of their size, one loop
+body serves them all, a tile or split that a token cannot see leaves its sums untouched, splits are merged in
+order whichever launch does it, and no count is compiled into the kernels.
 """
 
+import functools
 import math
 
 import torch
@@ -14,11 +17,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec_kernels.triton.merge import LOG2_E, NO_PEAK, SCAN, finish_attention, merge_scales, merge_totals
 from specdec_kernels.triton.products import Tile, aligned, architecture, dot, narrow, steps
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_SCAN = tl.constexpr(128)  # rows of the table that are searched at a time
+SPLIT = 256  # keys
+_MOST_SCRATCH = 64 << 20  # bytes that may hold each split's sums apart
+_PROGRAMS_PER_PROCESSOR = 4
 _STRIDES = [f"{tensor}_{axis}_stride" for tensor in ("query", "key", "value") for axis in ("token", "head")]
+
+
+@triton.jit
+def _blocks(
+    table: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    start: tl.tensor,
+    GROUP: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """The number of blocks in each of the rows from `start` on."""
+    each = start + tl.arange(0, SCAN)
+    return tl.cdiv(tl.load(table + each.to(tl.int64) * width + 1, each < rows, 0) * GROUP, PAIRS)
+
+
+@triton.jit
+def _count_blocks(
+    table: tl.tensor, rows: tl.tensor, width: tl.tensor, GROUP: tl.constexpr, PAIRS: tl.constexpr
+) -> tl.tensor:
+    blocks, start = 0, 0
+    while start < rows:
+        blocks += tl.sum(_blocks(table, rows, width, start, GROUP, PAIRS))
+        start += SCAN
+    return blocks
 
 
 @triton.jit
@@ -29,24 +59,17 @@ def _locate(
     index: tl.tensor,
     GROUP: tl.constexpr,
     PAIRS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The row that block `index` belongs to, its place in that row, and the end of the rows' tokens.
-
-    Past the last block, the row is `rows` or more and the place counts on from zero.
-    """
-    row, before, blocks, end, start = 0, 0, 0, 0, 0
-    while start < rows:
-        each = start + tl.arange(0, _SCAN)
-        entry = table + each.to(tl.int64) * width
-        first, new = tl.load(entry, each < rows, 0), tl.load(entry + 1, each < rows, 0)
-        own = tl.cdiv(new * GROUP, PAIRS)
+) -> tuple[tl.tensor, tl.tensor]:
+    """The row that block `index` belongs to, and its place in that row."""
+    row, before, blocks, start = 0, 0, 0, 0
+    while blocks <= index:
+        own = _blocks(table, rows, width, start, GROUP, PAIRS)
         passed = blocks + tl.cumsum(own, 0) <= index
         row += tl.sum(passed.to(tl.int32))
         before += tl.sum(tl.where(passed, own, 0))
         blocks += tl.sum(own)
-        end = tl.maximum(end, tl.max(tl.where(new > 0, first + new, 0)))
-        start += _SCAN
-    return row, index - before, end
+        start += SCAN
+    return row, index - before
 
 
 @triton.jit
@@ -54,12 +77,6 @@ def _load(starts: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, PADDED: tl.con
     """A vector of SIZE elements from each of `starts`, with zeros past its end and where masked."""
     column = tl.arange(0, PADDED)[None, :]
     return tl.load(starts[:, None] + column, mask[:, None] & (column < SIZE), 0.0)
-
-
-@triton.jit
-def _store(starts: tl.tensor, vectors: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> None:
-    column = tl.arange(0, vectors.shape[1])[None, :]
-    tl.store(starts[:, None] + column, vectors, mask[:, None] & (column < SIZE))
 
 
 @triton.jit
@@ -93,14 +110,52 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     """The closed form cancels near zero, where the series takes over. libdevice cannot be interpreted."""
     square = x * x
     series = tl.fma(tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
-    decay = tl.exp2(tl.abs(x) * (-2 * _LOG2_E))
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     closed = (1 - decay) / (1 + decay)
     return tl.where(square < 1 / 16, tl.fma(series * square, x, x), tl.where(x < 0, -closed, closed))
 
 
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+    return left, right
+
+
+@triton.jit
+def _keep(
+    totals: tl.tensor,
+    scales: tl.tensor,
+    owned: tl.tensor,
+    merges: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+) -> None:
+    """Store a split's sums, or merge them into those stored. A quarter at a time, or it would spill."""
+    left, right = _halves(total)
+    first, second = _halves(left)
+    third, fourth = _halves(right)
+    quarters = (first, second, third, fourth)
+    totals = totals[:, None] + tl.arange(0, total.shape[1] // 4)
+    if merges:
+        tl.debug_barrier()  # other threads may have stored what this one loads, and the reverse
+        old_peak, old_mass = tl.load(scales, owned, 0.0), tl.load(scales + 1, owned, 0.0)
+        peak, mass, old_fade, fade = merge_scales(old_peak, old_mass, peak, mass)
+        for i in tl.static_range(4):
+            old = tl.load(totals + i * totals.shape[1], owned[:, None], 0.0)
+            tl.debug_barrier()
+            merged = merge_totals(old, old_fade[:, None], quarters[i], fade[:, None])
+            tl.store(totals + i * totals.shape[1], merged, owned[:, None])
+    else:
+        for i in tl.static_range(4):
+            tl.store(totals + i * totals.shape[1], quarters[i], owned[:, None])
+    tl.store(scales, peak, owned)
+    tl.store(scales + 1, mass, owned)
+
+
 @triton.jit(
-    do_not_specialize=["tokens", "rows", "width", "window", *_STRIDES],
-    do_not_specialize_on_alignment=["table", "sinks"],
+    do_not_specialize=["tokens", "rows", "width", "window", "apart", *_STRIDES],
+    do_not_specialize_on_alignment=["table"],
 )
 def _attention_kernel(
     query: tl.tensor,
@@ -109,12 +164,13 @@ def _attention_kernel(
     key_pages: tl.tensor,
     value_pages: tl.tensor,
     table: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
+    totals: tl.tensor,  # [splits if apart else 1, T, Hq, PADDED_DV]: the weighted sums of values
+    scales: tl.tensor,  # the same with 2 for the last size: the peak score, and the sum of weights
     tokens: tl.int32,
     rows: tl.int32,
     width: tl.int32,
     window: tl.int32,
+    apart: tl.int32,  # whether each split's sums are kept for the second launch, or merged here
     scale: tl.float32,
     softcap: tl.tensor,
     query_token_stride: tl.int64,  # strides count in UNITs, which tells the compiler how wide a load may be
@@ -127,91 +183,102 @@ def _attention_kernel(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE: tl.constexpr,
+    SPLIT: tl.constexpr,
+    CAUSAL: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
     PADDED_D: tl.constexpr,
     PADDED_DV: tl.constexpr,
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
-    WRITES: tl.constexpr,
 ) -> None:
-    dtype: tl.constexpr = out.dtype.element_ty
+    dtype: tl.constexpr = query.dtype.element_ty
+    # The blocks that the table really has share out the grid, so that padding costs a lone row no programs.
     index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    row, block, end = _locate(table, rows, width, index, GROUP, PAIRS)
-    if row >= rows:  # the spare programs share out the tokens that belong to no row
-        spare = tl.num_programs(0) // HEADS - (index - block)
-        cleared = end * GROUP + block * PAIRS
-        while cleared < tokens * GROUP:
-            unowned = cleared + tl.arange(0, PAIRS)
-            vector = ((unowned // GROUP).to(tl.int64) * HEADS + head) * GROUP + unowned % GROUP
-            _store(out + vector * DV, tl.zeros((PAIRS, PADDED_DV), tl.float32), unowned < tokens * GROUP, DV)
-            cleared += spare * PAIRS
+    blocks = _count_blocks(table, rows, width, GROUP, PAIRS)
+    parts = tl.where(apart != 0, tl.num_programs(0) // HEADS // tl.maximum(blocks, 1), 1)
+    if index >= blocks * parts:
+        return
+    row, block = _locate(table, rows, width, index % blocks, GROUP, PAIRS)
+    entry = table + row.to(tl.int64) * width
+    first, new, cached = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+    low = (tl.cdiv(new * GROUP, PAIRS) - 1 - block) * PAIRS  # later tokens have more work, so start first
+    earliest, latest = cached + low // GROUP, cached + tl.minimum((low + PAIRS - 1) // GROUP, new - 1)
+    row_end = cached + new
+    block_stop = latest + 1 if CAUSAL else row_end
+    first_split = tl.maximum(earliest - window + 1, 0) // SPLIT
+    split = first_split + index // blocks
+    if split * SPLIT >= block_stop:
         return
 
     # The interpreter ignores annotations.
     key_token_stride, value_token_stride = key_token_stride.to(tl.int64), value_token_stride.to(tl.int64)
-    entry = table + row.to(tl.int64) * width
-    first, new, cached = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
-    low = (
-        tl.cdiv(new * GROUP, PAIRS) - 1 - block
-    ) * PAIRS  # later tokens have more work, so they start first
     pair = low + tl.arange(0, PAIRS)
     token, query_head = pair // GROUP, head * GROUP + pair % GROUP
-    live, position = token < new, cached + token
+    position = cached + token
     query += ((first + token) * query_token_stride + query_head.to(tl.int64) * query_head_stride) * UNIT
     key += (first * key_token_stride + head.to(tl.int64) * key_head_stride) * UNIT
     value += (first * value_token_stride + head.to(tl.int64) * value_head_stride) * UNIT
-    queries = _load(query, live, D, PADDED_D)
+    queries = _load(query, token < new, D, PADDED_D)
 
-    # A token is written by the block that holds its first pair.
-    own = tl.cdiv(low, GROUP) + tl.arange(0, WRITES)
-    writes = (own < new) & (own * GROUP < low + PAIRS)
-    own_page = tl.load(entry + 3 + (cached + own) // PAGE, writes, 0).to(tl.int64)
-    home = (own_page * HEADS + head) * PAGE + (cached + own) % PAGE
-    new_keys = _load(key + own * key_token_stride * UNIT, writes, D, PADDED_D)
-    new_values = _load(value + own * value_token_stride * UNIT, writes, DV, PADDED_DV)
-    _store(key_pages + home * D, new_keys, writes, D)
-    _store(value_pages + home * DV, new_values, writes, DV)
+    # A weight of zero does not hide a value that is NaN or infinite. A split where that may have happened is
+    # done again for one position at a time, `alone`, with only the keys that it sees.
+    alone = -1
+    while split * SPLIT < block_stop:
+        lowest, highest = tl.where(alone < 0, earliest, alone), tl.where(alone < 0, latest, alone)
+        oldest = tl.maximum(lowest - window + 1, split * SPLIT)
+        stop = tl.maximum(tl.minimum(highest + 1 if CAUSAL else row_end, (split + 1) * SPLIT), oldest)
+        # The running softmax is in base 2.
+        peak = tl.full((PAIRS,), NO_PEAK, tl.float32)
+        mass = tl.zeros((PAIRS,), tl.float32)
+        total = tl.zeros((PAIRS, PADDED_DV), tl.float32)
+        # Each page number is read a tile early. Otherwise the pipeline spends half of its depth on it.
+        page = tl.load(entry + 3 + oldest // PAGE)
+        for tile in steps(oldest // KEYS, tl.cdiv(stop, KEYS)):
+            start = tile * KEYS
+            seen = start + tl.arange(0, KEYS)
+            slot = (page.to(tl.int64) * HEADS + head) * PAGE + start % PAGE
+            page = tl.load(entry + 3 + (start + KEYS) // PAGE, start + KEYS < stop, 0)
+            wanted = _within(seen - oldest, stop - oldest)
+            key_starts = _sources(key_pages + slot * D, key, key_token_stride, start - cached, D, UNIT, KEYS)
+            value_starts = _sources(
+                value_pages + slot * DV, value, value_token_stride, start - cached, DV, UNIT, KEYS
+            )
+            keys, values = _load(key_starts, wanted, D, PADDED_D), _load(value_starts, wanted, DV, PADDED_DV)
 
-    # The running softmax is in base 2. Its peak starts finite, so that unseen tiles give 0 and never NaN.
-    peak = tl.full((PAIRS,), -3.0e38, tl.float32)
-    mass = tl.zeros((PAIRS,), tl.float32)
-    total = tl.zeros((PAIRS, PADDED_DV), tl.float32)
-    oldest = tl.maximum(cached + low // GROUP - window + 1, 0)
-    stop = cached + tl.minimum((low + PAIRS - 1) // GROUP + 1, new)
-    # Each page number is read a tile early. Otherwise the pipeline spends half of its depth on it.
-    page = tl.load(entry + 3 + oldest // PAGE)
-    for tile in steps(oldest // KEYS, tl.cdiv(stop, KEYS)):
-        start = tile * KEYS
-        seen = start + tl.arange(0, KEYS)
-        slot = (page.to(tl.int64) * HEADS + head) * PAGE + start % PAGE
-        page = tl.load(entry + 3 + (start + KEYS) // PAGE, start + KEYS < stop, 0)
-        wanted = _within(seen - oldest, stop - oldest)
-        key_starts = _sources(key_pages + slot * D, key, key_token_stride, start - cached, D, UNIT, KEYS)
-        value_starts = _sources(
-            value_pages + slot * DV, value, value_token_stride, start - cached, DV, UNIT, KEYS
-        )
-        keys, values = _load(key_starts, wanted, D, PADDED_D), _load(value_starts, wanted, DV, PADDED_DV)
+            scores = dot(queries, tl.trans(keys), tl.zeros((PAIRS, KEYS), tl.float32))
+            if softcap is not None:
+                scores = _tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
+            else:
+                scores *= scale * LOG2_E
+            if (start + KEYS - 1 > earliest) | (start <= latest - window):
+                if CAUSAL:
+                    visible = _within(position[:, None] - seen[None, :], window)
+                else:
+                    visible = _within(row_end - 1 - seen[None, :], (row_end - 1 - position + window)[:, None])
+                scores = tl.where(visible, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
+            total = dot(narrow(weights, dtype), values, total * fade[:, None])
 
-        scores = dot(queries, tl.trans(keys), tl.zeros((PAIRS, KEYS), tl.float32))
-        if softcap is not None:
-            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
+        # Pairs are counted afresh, from `lowest` and in 32 bits: offsets kept across the loop would spill.
+        local = (low - (lowest - cached) * GROUP + tl.arange(0, PAIRS)).to(tl.uint32)
+        owned = _within(local, (highest + 1 - lowest) * GROUP)
+        suspect = False
+        if (lowest < highest) & ((stop - 1 > earliest) | (oldest <= latest - window)):
+            suspect = tl.max(tl.where(owned[:, None] & (total != total), 1, 0)) > 0
+        if suspect:
+            alone = earliest
         else:
-            scores *= scale * _LOG2_E
-        if (start + KEYS - 1 > cached + low // GROUP) | (start < stop - window):
-            scores = tl.where(_within(position[:, None] - seen[None, :], window), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, tl.fma(mass, fade, tl.sum(weights, 1))
-        total = dot(narrow(weights, dtype), values, total * fade[:, None])
-
-    if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + query_head) * _LOG2_E - peak)
-    result = narrow(total * (1 / tl.where(live, mass, 1.0))[:, None], dtype)
-    # Counted afresh and in 32 bits, since addresses kept from before the loop would spill.
-    out += ((first + low // GROUP) * HEADS + head) * (GROUP * DV)
-    local = low % GROUP + tl.arange(0, PAIRS)
-    _store(out + (local // GROUP * (HEADS * GROUP) + local % GROUP) * DV, result, pair < new * GROUP, DV)
+            place = tl.where(apart != 0, split, 0).to(tl.int64) * tokens + first + (lowest - cached)
+            place = (place * HEADS + head) * GROUP
+            vector = (local // GROUP * (HEADS * GROUP) + local % GROUP).to(tl.int32)
+            own_totals, own_scales = totals + place * PADDED_DV, scales + place * 2
+            merges = (apart == 0) & (split > first_split)
+            _keep(own_totals + vector * PADDED_DV, own_scales + vector * 2, owned, merges, peak, mass, total)
+            split += tl.where(highest == latest, parts, 0)
+            alone = tl.where(highest == latest, -1, alone + 1)
 
 
 def _padded(size: int) -> int:
@@ -229,6 +296,11 @@ def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: to
     return Tile(64, padded_value_dim, 64 if hopper else 32, warps=4, stages=3)
 
 
+@functools.cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -241,6 +313,7 @@ def attend(
     window: int,
     softcap: float,
     sinks: Tensor | None,
+    causal: bool = True,
 ) -> Tensor:
     (tokens, query_heads, dim), (_, heads, page_size, value_dim) = query.shape, value_pages.shape
     out = query.new_empty((tokens, query_heads, value_dim))
@@ -251,18 +324,34 @@ def attend(
     tile = _tile(padded_dim, padded_value_dim, query.dtype, query.device)
     boundary = math.gcd(16, key_pages.data_ptr(), value_pages.data_ptr())
     unit = math.gcd(dim, value_dim, boundary // query.element_size())
-    inputs = [aligned(tensor, unit) for tensor in (query, key, value)]
-    # Both bound the blocks of any table. One more leaves a program to spare for the tokens of no row.
-    blocks = min(rows * -(-most_new_tokens * group // tile.rows), tokens * group // tile.rows + rows) + 1
+    query, key, value = (aligned(tensor, unit) for tensor in (query, key, value))
+    strides = [stride // unit for tensor in (query, key, value) for stride in tensor.stride()[:2]]
+
+    # Both bound the blocks of any table.
+    programs = min(rows * -(-most_new_tokens * group // tile.rows), tokens * group // tile.rows + rows)
+    splits = -(-(width - 3) * page_size // SPLIT)
+    apart = splits > 1 and splits * tokens * query_heads * padded_value_dim * 4 <= _MOST_SCRATCH
+    if apart:
+        enough = _PROGRAMS_PER_PROCESSOR * _processors(query.device) // heads
+        programs = max(programs, min(programs * splits, enough))
+    totals, scales = (
+        query.new_empty((splits if apart else 1, tokens, query_heads, size), dtype=torch.float32)
+        for size in (padded_value_dim, 2)
+    )
+    shared = key, value, key_pages, value_pages, table.contiguous(), totals, scales
+    counts = tokens, rows, width, min(window or 1 << 30, 1 << 30), int(apart)
+    sizes = unit, heads, group, page_size, SPLIT, causal, dim, value_dim, padded_dim, padded_value_dim
+    # Four elements to a thread. The interpreter's time goes by programs, and no bit depends on this.
+    vectors = 32 if architecture(query.device) == "interpreter" else max(512 // padded_value_dim, 1)
     with torch.cuda.device_of(query):
-        _attention_kernel[(blocks * heads,)](
-            *(*inputs, key_pages, value_pages, table.contiguous(), sinks, out),
-            *(tokens, rows, width, min(window or 1 << 30, 1 << 30), scale, softcap or None),
-            *(stride // unit for tensor in inputs for stride in tensor.stride()[:2]),
-            *(unit, heads, group, page_size, dim, value_dim, padded_dim, tile.columns, tile.rows, tile.step),
-            _padded(-(-tile.rows // group)),
+        # Without fusion, or the compiler could fuse for some places in a tile and not for others.
+        _attention_kernel[(max(programs, 1) * heads,)](
+            *(query, *shared, *counts, scale, softcap or None, *strides, *sizes, tile.rows, tile.step),
             num_warps=tile.warps,
             num_stages=tile.stages,
-            enable_fp_fusion=False,  # or the compiler could fuse for some places in a tile and not for others
+            enable_fp_fusion=False,
+        )
+        finish_attention[(triton.cdiv(tokens * query_heads, vectors),)](
+            out, sinks, *shared, *counts, *strides[2:], *sizes, vectors, num_warps=4, enable_fp_fusion=False
         )
     return out

@@ -74,7 +74,8 @@ class Rows:
         relative = torch.finfo(self.query[row].dtype).eps / 2 + 2**-21 * (4 + scores.abs().amax(2, True))
         if cap := self.options.get("softcap"):
             scores = cap * (scores / cap).tanh()
-        seen = torch.ones(stop, stop).tril().triu(1 - min(stop, self.options.get("window", stop)))[start:]
+        seen = torch.ones(stop, stop).tril(0 if self.options.get("causal", True) else stop)
+        seen = seen.triu(1 - min(stop, self.options.get("window", stop)))[start:]
         scores = scores + seen.log()
         total = scores.logsumexp(2, keepdim=True)
         if self.sinks is not None:
@@ -131,6 +132,33 @@ def check_extreme_sinks(backend, device, large=False):
     rows = Rows([PAGE + 4], torch.float32, sinks=True)
     rows.sinks = torch.tensor([-torch.inf, -200, 30, 200])
     rows.compare(backend, device, {0: (PAGE - 3, PAGE + 4)})
+
+
+def check_without_causality(backend, device, large=False):
+    for dtype, window in [(torch.bfloat16, {}), (torch.float32, {"window": 3})]:
+        compare_mixed_batch(backend, device, dtype, large, (2, 1, 32, 32), causal=False, **window)
+
+
+def check_poison_reaches_exactly_the_tokens_that_see_it(backend, device, large=False):
+    """A rejected draft follows good tokens in its tile, and a token that left the window precedes them."""
+    cases = [("value", torch.nan), ("value", -torch.inf), ("key", torch.nan)]
+    for (part, poison), dtype in zip(cases, DTYPES[::-1], strict=True):
+        for edge in (PAGE, 4 * PAGE, 8 * PAGE) if large else (PAGE,):
+            rows = Rows([edge + 6, 4], dtype, (2, 1, 16, 16), window=9)
+            spans = {0: (edge - 5, edge + 6), 1: (1, 4)}
+            expected = rows.run(backend, device, spans)
+            getattr(rows, part)[0][[edge - 12, edge + 3]] = poison
+            actual = rows.run(backend, device, spans)
+            assert not actual[0][:2].isfinite().any() and not actual[0][8:].isfinite().any()
+            assert_same_bits(actual[0][2:8], expected[0][2:8])
+            assert_same_bits(actual[1], expected[1])
+
+
+def check_rows_that_share_a_prefix(backend, device, large=False):
+    rows = Rows([PAGE + 3, PAGE + 2], torch.float16, (2, 1, 16, 16))
+    rows.key[1][:PAGE], rows.value[1][:PAGE] = rows.key[0][:PAGE], rows.value[0][:PAGE]
+    rows.pages[1][0] = rows.pages[0][0]
+    rows.compare(backend, device, {0: (PAGE, PAGE + 3), 1: (PAGE + 1, PAGE + 2)})
 
 
 def check_strided_inputs(backend, device, large=False):
@@ -200,6 +228,10 @@ def check_refusals(backend, device, large=False):
         (TypeError, "must all be", {"value": ones(3, 2, 8).half()}),
         (ValueError, "contiguous", {"key_pages": ones(2, 2, 8, PAGE).mT}),
         (ValueError, "share memory", {"key_pages": pages, "value_pages": pages}),
+        (ValueError, "share memory", {"key_pages": pages, "key": pages[1, :, :3].transpose(0, 1)}),
+        (ValueError, "share memory", {"key_pages": pages, "value": pages[0, 0, 0].expand(3, 2, 8)}),
+        (ValueError, "share memory", {"value_pages": pages, "query": pages.view(-1, 4, 8)[-3:]}),
+        (ValueError, "share memory", {"value_pages": pages, "sinks": pages[1, 1, :4, 0]}),
         (ValueError, "sinks must", {"sinks": ones(2)}),
         (ValueError, "positive", {"window": 0}),
         (ValueError, "positive", {"softcap": -1.0}),
@@ -210,6 +242,7 @@ def check_refusals(backend, device, large=False):
     ]:
         with pytest.raises(error, match=message):
             call(**changes)
+    assert pages.eq(1).all()
 
 
 def check_registration(backend, device, large=False):

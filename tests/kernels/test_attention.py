@@ -61,11 +61,12 @@ def test_nan_reaches_exactly_the_tokens_that_see_it(poisoned):
     "entry",
     [[-1, 1, 0, 0], [2, 2, 0, 0], [0, -1, 0, 0], [0, 1, -1, 0], [0, 1, PAGE, 0], [0, 1, 0, 2], [0, 1, 0, -1]],
 )
-def test_a_table_that_points_outside_the_tensors_is_refused_before_any_write(entry):
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_table_that_points_outside_the_tensors_is_refused_before_any_write(entry, backend):
     tokens, keys, values = torch.ones(3, 1, 8), torch.zeros(2, 1, PAGE, 8), torch.zeros(2, 1, PAGE, 8)
     batch = RaggedBatch(torch.tensor([entry], dtype=torch.int32), 1, 1, 1)
     with pytest.raises(ValueError, match="row 0 of the batch"):
-        ragged_attention(tokens, tokens, tokens, keys, values, batch, "cpu")
+        ragged_attention(tokens, tokens, tokens, keys, values, batch, backend)
     assert not keys.any() and not values.any()
 
 
@@ -74,6 +75,7 @@ def test_a_table_that_points_outside_the_tensors_is_refused_before_any_write(ent
     [
         (([0], [1, 1], [[0]]), "one entry per row"),
         (([0, 0], [1, 1], [[0], [0]]), "distinct"),
+        (([PAGE, PAGE - 1], [1, 1], [[0, 1], [0]]), "distinct"),
         (([0], [1], [[-1]]), "not negative"),
         (([PAGE], [1], [[0]]), "do not fit"),
         (([0], [-1], [[0]]), "do not fit"),
@@ -81,4 +83,10 @@ def test_a_table_that_points_outside_the_tensors_is_refused_before_any_write(ent
 )
 def test_plan_refuses(arguments, message):
     with pytest.raises(ValueError, match=message):
+        RaggedBatch.plan(*arguments)
+
+
+@pytest.mark.parametrize("arguments", [([0], [1], [[0.5]]), ([0.5], [1], [[0]]), ([0], [1.0], [[0]])])
+def test_plan_refuses_floats(arguments):
+    with pytest.raises(TypeError, match="integer"):
         RaggedBatch.plan(*arguments)

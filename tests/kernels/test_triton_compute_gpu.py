@@ -21,7 +21,7 @@ def attention_inputs(dtype, tokens, pages, query_heads, heads, dim):
     return random(dtype, (tokens, query_heads, dim), *[(tokens, heads, dim)] * 2, page, page)
 
 
-@pytest.mark.parametrize("family", ["attention", "linear", "sampling"])
+@pytest.mark.parametrize("family", ["attention", "linear", "sampling", "fusions"])
 def test_self_check(family):
     assert backends.self_check("triton", family, torch.device("cuda", 0)) is None
 
@@ -98,6 +98,21 @@ def test_attention_of_a_long_row_is_the_same_in_chunks_and_in_company(
         out = ragged_attention(*inputs, key_pages, value_pages, batch, "triton", **options)
         assert torch.equal(out[3 * others :], whole[cached : cached + new]), f"{cached} + {new} tokens"
         cached += new
+
+
+@pytest.mark.parametrize("window", [None, 5000])
+def test_a_row_of_16000_is_the_same_whichever_launch_merges_its_splits(window):
+    *packed, key_pages, value_pages = attention_inputs(torch.bfloat16, 512, 250, 32, 8, 128)
+
+    def attend(new, backend):
+        batch = RaggedBatch.plan([16_000 - new], [new], [range(250)], "cuda")
+        inputs = [tensor[-new:] for tensor in packed]
+        return ragged_attention(*inputs, key_pages, value_pages, batch, backend, window=window)
+
+    prefill = attend(512, "triton")  # too many tokens to keep each split's sums apart
+    torch.testing.assert_close(prefill[-6:], attend(6, "reference"), rtol=2**-6, atol=2**-9)
+    for new in (1, 6):
+        assert torch.equal(attend(new, "triton"), prefill[-new:])
 
 
 @each_dtype

@@ -49,6 +49,7 @@ struct Attention {
   Index window;  // 0 for none
   float scale;
   float softcap;  // 0 for none
+  bool causal = true;  // if not, a token sees up to the end of its row
 };
 
 // Throws std::invalid_argument, before any write, if the table points outside the tensors.

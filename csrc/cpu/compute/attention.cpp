@@ -55,7 +55,7 @@ std::vector<QueryBlock> cut_into_blocks(const Attention& op) {
       for (Index end = fresh * group; end > 0; end -= kMostQueries) {
         const Index begin = greater(0, end - kMostQueries);
         const Index first = op.window ? greater(0, cached + begin / group + 1 - op.window) : 0;
-        blocks.push_back({row, head, {begin, end}, {first, cached + ceil_div(end, group)}});
+        blocks.push_back({row, head, {begin, end}, {first, cached + (op.causal ? ceil_div(end, group) : fresh)}});
       }
     }
   }

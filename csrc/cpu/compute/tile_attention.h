@@ -73,8 +73,8 @@ class BlockAttention {
 
   // The slots of a page from the first that one query sees to the last that a later one sees. May be empty.
   Range seen(Index page, Index first_query, Index last_query) const {
-    return {greater(0, first_seen(first_query) - page * kPageSize),
-            lesser(kPageSize, positions_[last_query] + 1 - page * kPageSize)};
+    const Index end = op_.causal ? positions_[last_query] + 1 : block_.keys.end;
+    return {greater(0, first_seen(first_query) - page * kPageSize), lesser(kPageSize, end - page * kPageSize)};
   }
 
   const T* page_of(const void* pages, const QueryBlock& block, Index page, Index dim) const {

@@ -52,8 +52,9 @@ def matrix_instructions(kernel):
 
 @each_target
 def test_attention_of_a_common_model_uses_wide_accesses_and_matrix_units(compiled, target):
-    (kernel,) = compiled(target, launch_attention, torch.bfloat16, (32, 8, 128, 128))
+    kernel, finish = compiled(target, launch_attention, torch.bfloat16, (32, 8, 128, 128))
     assert_fits(kernel, target)
+    assert_fits(finish, target)
     assert kernel.wide_loads and kernel.wide_stores
     assert not re.search(r"LDG\S*\.U16|_load_(?:ushort|short)", kernel.assembly)
     assert MATRIX_INSTRUCTION[target] in kernel.assembly
@@ -66,21 +67,22 @@ def test_attention_of_a_common_model_uses_wide_accesses_and_matrix_units(compile
     ids=["fp16", "fp32"],
 )
 def test_attention_with_large_heads_a_soft_cap_and_sinks_fits(compiled, target, dtype, heads):
-    (kernel,) = compiled(target, launch_attention, dtype, heads, extras=True)
+    kernel, finish = compiled(target, launch_attention, dtype, heads, extras=True)
+    assert_fits(finish, target)
     assert_fits(kernel, target)
     assert kernel.wide_loads
     assert not re.search("TF32|xf32", kernel.assembly)
 
 
-def test_attention_is_one_kernel_for_any_batch(compiled):
+def test_attention_is_the_same_two_kernels_for_any_batch(compiled):
     batches = [{}, {"tokens": 1, "rows": 1, "pages": 1, "window": 1}, {"tokens": 32, "rows": 16, "pages": 13}]
-    batches += [{"tokens": 2049, "window": 4096}, {"offset": 1}]
+    batches += [{"tokens": 2049, "window": 4096}, {"offset": 1}, {"tokens": 2049, "pages": 99}]
     launch = "sm_90", launch_attention, torch.bfloat16, (32, 8, 128, 128)
-    assert len({kernel.hash for batch in batches for kernel in compiled(*launch, **batch)}) == 1
+    assert len({kernel.hash for batch in batches for kernel in compiled(*launch, **batch)}) == 2
 
 
 def test_one_long_prefill_does_not_inflate_the_grid_of_every_row(compiled):
-    (kernel,) = compiled("sm_90", launch_attention, torch.bfloat16, (32, 8, 128, 128), tokens=2048, rows=200)
+    kernel, _ = compiled("sm_90", launch_attention, torch.bfloat16, (32, 8, 128, 128), tokens=2048, rows=200)
     assert kernel.grid[0] <= 8 * (2048 * 4 // 16 + 200 + 1)
 
 
@@ -123,3 +125,24 @@ def test_sampling_is_two_kernels_for_any_batch_and_reads_widely(compiled, target
     kernels = compiled(target, launch_sampling, torch.bfloat16, [(1, 1), (3, 5), (16, 16)])
     assert len({kernel.hash for kernel in kernels}) == 2
     assert kernels[0].wide_loads and not any(kernel.spills for kernel in kernels)
+
+
+def launch_fusions(counts):
+    """As Qwen3-8B calls them, alone and from merged projections."""
+    kernels = backends.load("triton", "fusions")
+    for tokens, offset in counts:
+        merged = torch.empty(1, tokens, 3 * 4096 + offset, dtype=torch.bfloat16)
+        x, angles = merged[..., offset : offset + 4096], merged.new_empty(1, tokens, 128)
+        heads = merged[..., :4096].clone().view(1, tokens, 32, 128).transpose(1, 2)
+        kernels.rms_norm(x, merged.new_empty(4096), 1e-6, "rounded")
+        kernels.rotary(heads, heads[:, :8], angles, angles)
+        kernels.gated(*merged.new_empty(tokens, 2 * 12288).chunk(2, -1), "silu")
+
+
+@each_target
+def test_norm_rotary_and_gate_are_one_kernel_each_with_wide_accesses(compiled, target):
+    kernels = compiled(target, launch_fusions, [(1, 0), (5, 0), (16, 1)])
+    assert len(kernels) == 9 and len({kernel.hash for kernel in kernels}) == 3
+    for kernel in kernels[:3]:
+        assert_fits(kernel, target)
+        assert not re.search(r"LDG\S*\.U16|_load_(?:ushort|short)", kernel.assembly)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specdec_kernels import RaggedBatch, backends, linear, ragged_attention
-from tests.kernels import attention_suite, linear_suite, sampling_suite
+from tests.kernels import attention_suite, fusions_suite, linear_suite, sampling_suite
 from tests.kernels.attention_suite import PAGE, Rows
 from tests.kernels.numerics import assert_same_bits, assert_within, normal
 from tests.kernels.triton_host.tracker import tracking
@@ -28,25 +28,30 @@ def test_sampling(tracked, check):
     tracked(check, "triton", "cpu")
 
 
+@pytest.mark.parametrize("check", fusions_suite.CHECKS, ids=lambda check: check.__name__)
+def test_fusions(tracked, check):
+    tracked(check, "triton", "cpu")
+
+
 def run_self_check(family):
     state = torch.get_rng_state()
     assert backends.self_check("triton", family, torch.device("cpu")) is None
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("family", ["attention", "linear", "sampling"])
+@pytest.mark.parametrize("family", ["attention", "linear", "sampling", "fusions"])
 def test_the_self_check_passes_and_draws_no_global_random_numbers(tracked, family):
     tracked(run_self_check, family)
 
 
 def compare_many_rows():
-    """The table is searched 128 rows at a time, and the spare tokens outnumber the spare programs' blocks."""
+    """The table is searched 128 rows at a time, and most tokens may belong to no row."""
     rows = Rows([45] * 131, torch.float16, (2, 1, 16, 16))
     spans = dict.fromkeys(range(131), (1, 1)) | {3: (0, 40), 127: (4, 5), 128: (2, 45), 130: (7, 9)}
     for row, out in rows.run("triton", "cpu", spans).items():
         if len(out):
             assert_within(out, *rows.oracle(row, *spans[row]))
-    Rows([3], torch.float16, (6, 2, 16, 16)).compare("triton", "cpu", {0: (1, 3)}, spare=100)
+    Rows([3], torch.float16, (6, 2, 16, 16)).compare("triton", "cpu", {0: (1, 3)}, spare=5)
 
 
 def compare_wide_heads():
@@ -62,6 +67,29 @@ def compare_loose_bounds():
     tensors = [draw(torch.float16, *shape) for shape in shapes]
     loose = replace(batch, table=torch.nn.functional.pad(batch.table, (0, 5, 0, 3)), most_new_tokens=20)
     assert_same_bits(*(ragged_attention(*tensors, plan, "triton") for plan in (loose, batch)))
+
+
+def compare_splits():
+    """A token gets the same bits whether its splits are merged by the first launch or by the second."""
+    kernels = backends.load("triton", "attention")
+    for length, span, options in [
+        (18 * PAGE + 2, (18 * PAGE - 1, 18 * PAGE + 2), {}),  # more splits than are merged at a time
+        (4 * PAGE, (3 * PAGE - 9, 3 * PAGE + 9), {"window": 2 * PAGE, "sinks": True}),
+        (2 * PAGE + 3, (2 * PAGE - 2, 2 * PAGE + 3), {"causal": False}),
+    ]:
+        rows, spans = Rows([length, 7], torch.float32, (2, 1, 16, 16), **options), {1: (5, 7), 0: span}
+        with mock.patch.object(kernels, "SPLIT", PAGE):
+            expected = rows.run("triton", "cpu", spans, spare=1)[0]
+            assert_within(expected, *rows.oracle(0, *span))
+            with mock.patch.object(kernels, "_MOST_SCRATCH", 0):
+                assert_same_bits(rows.run("triton", "cpu", spans)[0], expected)
+            if "window" in options:
+                alone = rows.run("triton", "cpu", {0: (span[0], span[0] + 1)})[0]
+                assert_same_bits(alone, expected[:1])
+                rows.value[0][span[1] - 1] = torch.inf
+                for scratch in (0, 2**30):
+                    with mock.patch.object(kernels, "_MOST_SCRATCH", scratch):
+                        assert_same_bits(rows.run("triton", "cpu", spans)[0][:-1], expected[:-1])
 
 
 def compare_far_offsets():
@@ -96,7 +124,14 @@ def compare_bands_of_rows():
 
 @pytest.mark.parametrize(
     "compare",
-    [compare_many_rows, compare_wide_heads, compare_loose_bounds, compare_far_offsets, compare_bands_of_rows],
+    [
+        compare_many_rows,
+        compare_wide_heads,
+        compare_loose_bounds,
+        compare_splits,
+        compare_far_offsets,
+        compare_bands_of_rows,
+    ],
     ids=lambda compare: compare.__name__,
 )
 def test_the_kernels_own_boundaries(tracked, compare):
@@ -111,11 +146,26 @@ def traffic(query_heads, window):
 
 
 @pytest.mark.parametrize("window", [200, 10])
-def test_one_launch_reads_each_visible_key_once_for_a_whole_group(interpreter, window):
-    ((loaded, stored),) = interpreter(traffic, 8, window)
+def test_each_visible_key_is_read_once_for_a_whole_group(interpreter, window):
+    (loaded, sums), (merged, stored) = interpreter(traffic, 8, window)
     vector = 16 * 2
-    assert stored == (8 + 2) * vector
-    assert 0 < loaded - (8 + 2 + 2 * window) * vector < 100  # what is left over is the table
+    assert (sums, stored) == (8 * (16 + 2) * 4, (8 + 2) * vector)
+    assert 0 < loaded - (8 + 2 * window) * vector < 100  # what is left over is the table
+    assert 0 < merged - sums - 2 * vector < 8 * 30
+
+
+def programs_at_work(cached, padding):
+    batch = RaggedBatch.plan([cached], [1], [range(16)])
+    batch = replace(batch, table=torch.nn.functional.pad(batch.table, (0, 0, 0, padding)), most_new_tokens=16)
+    shapes = [(1 + padding, 1, 16)] * 3 + [(16, 1, PAGE, 16)] * 2
+    with tracking() as launches:
+        ragged_attention(*(torch.zeros(shape) for shape in shapes), batch, "triton")
+    return len(launches[0].storing_programs)
+
+
+@pytest.mark.parametrize(("cached", "padding", "programs"), [(255, 0, 1), (600, 7, 3)])
+def test_a_long_row_gets_a_program_for_each_split(interpreter, cached, padding, programs):
+    assert interpreter(programs_at_work, cached, padding) == programs
 
 
 def self_check_with_a_fault(family, function, fault):

@@ -72,6 +72,7 @@ class Accesses:
     def __init__(self, name, tensors):
         self.name = name
         self.bytes_loaded = self.bytes_stored = 0
+        self.storing_programs = set()
         self._runs = _runs(tensors)
         self._log = []  # addresses, bytes at each, whether stored, program, interval between barriers
         self._program = self._interval = 0
@@ -97,6 +98,7 @@ class Accesses:
         if (addresses % size).any():
             raise Violation(f"{self.name}: misaligned {kind}")
         self.bytes_stored += store * size * addresses.size
+        self.storing_programs |= {self._program} if store else set()
         self.bytes_loaded += (not store) * size * addresses.size
         self._log.append((addresses, size, store, self._program, self._interval))
 
