@@ -57,16 +57,28 @@ def test_a_chats_next_turn_finds_the_last_and_the_next_call_does_not():
     assert not decoder.stats.num_cached_prompt_tokens
 
 
-def test_the_least_recently_used_prefix_goes_first():
-    texts = dict(zip("abcd", prompts([60] * 4, seed=3), strict=True))
-    hits = ""
+def test_finished_rows_stay_within_the_budget():
+    texts, hits = dict(zip("abcd", prompts([60] * 4, seed=3), strict=True)), ""
     with make(drafter=None, kv_budget=6 * PAGE_BYTES).engine(max_new_tokens=1) as engine:
-        for name in "abcadacb":  # finished rows get half of the budget: three pages
+        for name in "abcadab":  # finished rows get half of the budget: three pages
             before = engine.stats.num_cached_prompt_tokens
-            engine.add([*texts[name], 3 + len(hits), 3])
+            engine.add(texts[name])
             drain(engine)
             hits += "+" if engine.stats.num_cached_prompt_tokens > before else "-"
-    assert hits == "---+-++-"
+    assert (hits, engine.stats.peak_kv_bytes) == ("---+-+-", 3 * PAGE_BYTES)
+
+
+def test_the_least_recently_used_page_goes_first_and_never_before_those_after_it():
+    pool = pages.Pages()
+    pool.extend(3)
+    first = pool.publish(pool.root, pool.take(), (1,) * pages.SIZE)
+    second = pool.publish(first, pool.take(), (2,))
+    other = pool.publish(pool.root, pool.take(), (3,))
+    for page in (second, first, other):
+        pool.release(page)
+    pool.release(pool.use(first))
+    assert [pool.take().number for _ in range(3)] == [second.number, other.number, first.number]
+    assert not pool.root.children
 
 
 def test_shared_pages_count_once_so_more_rows_fit():

@@ -17,7 +17,7 @@ from batchspec.cache.memory import Heads
 from batchspec.cache.pages import SIZE, Page, Pages, common_length
 from specdec_kernels import RaggedBatch
 
-_WORTH_SHARING = 8  # tokens. Fewer cost less to feed than to copy or to wait for.
+_WORTH_SHARING = 8  # tokens. Fewer, such as a lone BOS, cost less to feed than to look for or wait for.
 _TABLE_WIDTH = 64  # pages of a row in a padded table, at least
 
 
@@ -124,7 +124,7 @@ class RaggedCache(KVCache):
             self._publish(row)
             index = cached // SIZE
             source, length = self._pool.match(*self._page_key(row, index, most))
-            if not _gains(cached, index * SIZE + length):
+            if index * SIZE + length < max(cached + 1, _WORTH_SHARING):
                 return
             if length == SIZE:
                 self._pool.use(source)
