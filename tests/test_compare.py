@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 import batchspec
 from batchspec.compare import compare, first_difference, match, plain_generate
+from batchspec.jobs.compare import Ranking
 from examples import demo
 from tests import tiny_chat
 
@@ -97,6 +99,37 @@ def test_a_mismatch_is_located_and_given_its_margin(monkeypatch):
 def test_bad_arguments_are_refused(prompts, repeats, error, message):
     with pytest.raises(error, match=message):
         compare(batchspec.Decoder(tiny_chat.model(), None, batch_size=2), prompts, 4, repeats)
+
+
+@pytest.mark.parametrize(
+    ("drafts", "generate", "advice"),
+    [
+        ({"slow": (90, 5), "fast": (150, 5), "fair": (120, 9)}, 50, "Use --draft fast: it is 1.50x"),
+        ({"barely": (103, 5), "lucky": (150, 0)}, 50, "Use no draft"),
+        ({"fast": (150, 5)}, 300, "Use generate"),
+        ({}, 50, "No draft was measured"),
+    ],
+)
+def test_the_recommendation(drafts, generate, advice):
+    plain = compare(batchspec.Decoder(tiny_chat.model(), None), PROMPTS[:1], 2)
+    found = {None: replace(plain, tokens_per_second=100, plain_tokens_per_second=generate)}
+    for name, (speed, accepted) in drafts.items():
+        stats = batchspec.Stats(num_drafts=5, num_draft_tokens=10, num_accepted_draft_tokens=accepted)
+        found[name] = replace(found[None], tokens_per_second=speed, stats=stats.to_dict())
+    lines = Ranking(2, found=found).report().splitlines()
+    assert lines[-1].startswith(advice)
+    assert lines[4].split() == ["no", "draft", "100.0", f"{100 / generate:.2f}x", "-", "-"]
+
+
+def test_both_sides_sample_at_a_temperature(monkeypatch):
+    target, calls = tiny_chat.model(), []
+    generate = target.generate
+    monkeypatch.setattr(target, "generate", lambda **given: calls.append(given) or generate(**given))
+    decoder = batchspec.Decoder(target, "ngram", tiny_chat.tokenizer())
+    sampled = compare(decoder, PROMPTS, 4, temperature=3.0)
+    assert {(call["do_sample"], call["temperature"]) for call in calls} == {(True, 3.0)}
+    assert sampled.texts != compare(decoder, PROMPTS, 4).texts
+    assert (sampled.exact_match, sampled.mismatches) == (None, None) and "match" not in sampled.report()
 
 
 def test_the_demo_prints_text_acceptance_and_speed(tmp_path, capsys):

@@ -5,7 +5,7 @@ import json
 import statistics
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from batchspec.decoder import Decoder, _many
 from batchspec.messages import Request
 
 Tokens = list[int]
+_WORTH_A_DRAFT = 1.05  # a smaller gain is within the noise of one run
 
 
 def plain_generate(
@@ -41,10 +42,9 @@ def plain_generate(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=max_new_tokens,
-            do_sample=False,
             pad_token_id=pad_id,
             return_dict_in_generate=False,
-            **options,
+            **{"do_sample": False} | options,
         )
         for index, tokens in zip(indices, sequences[:, width:].tolist(), strict=True):
             end = next((i + 1 for i, token in enumerate(tokens) if token in eos_ids), len(tokens))
@@ -92,18 +92,22 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` found. Speeds are medians over whole calls, prefill included."""
+    """What `compare` found. Speeds are medians over whole calls, prefill included.
+
+    A figure that was not measured is None: agreement when sampling, and acceptance when nothing was drafted.
+    """
 
     batch_size: int
     max_new_tokens: int
     repeats: int
     plain_tokens_per_second: float
     tokens_per_second: float
-    exact_match: float
-    partial_match: float
-    mismatches: list[Mismatch]
+    exact_match: float | None
+    partial_match: float | None
+    mismatches: list[Mismatch] | None
     stats: dict[str, Any]
     texts: list[str | None]
+    temperature: float = 0.0
 
     @property
     def speedup(self) -> float:
@@ -115,63 +119,156 @@ class Comparison:
         if stats["num_draft_tokens"]:
             acceptance = (
                 f"{stats['draft_acceptance_rate']:.1%} of {stats['num_draft_tokens']} draft tokens, "
-                f"{stats['mean_acceptance_length']:.2f} tokens a round"
+                f"{stats['mean_acceptance_length']:.2f} tokens a draft"
             )
         lines = [
-            f"{len(self.texts)} prompts, batch size {self.batch_size}, "
-            f"up to {self.max_new_tokens} new tokens, greedy",
+            _heading(self),
             f"generate       {self.plain_tokens_per_second:.1f} tok/s",
             f"batchspec      {self.tokens_per_second:.1f} tok/s ({self.speedup:.2f}x)",
             f"acceptance     {acceptance}",
-            f"exact match    {self.exact_match:.1%}",
-            f"partial match  {self.partial_match:.1%}",
         ]
-        if self.mismatches:
-            lines.append("First differences (a margin near the dtype's rounding step is a near-tie):")
-            lines += [f"  {mismatch}" for mismatch in self.mismatches]
-        return "\n".join(lines)
+        return "\n".join(lines + _agreement({"": self}))
 
     def to_json(self) -> str:
-        return json.dumps({"speedup": self.speedup, **asdict(self)}, indent=2)
+        return json.dumps(_fields(self), indent=2)
 
 
-def compare(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int, repeats: int = 1) -> Comparison:
-    """Decode `prompts` greedily with `decoder` and with its target's `generate`, at the same batch size."""
-    if repeats < 1:
-        raise ValueError(f"repeats must be at least 1, got {repeats}")
-    target, batch_size = decoder.target, decoder.batch_size
-    ids = _token_ids(decoder, prompts, max_new_tokens)
+def compare(
+    decoder: Decoder,
+    prompts: Iterable[Any],
+    max_new_tokens: int,
+    repeats: int = 1,
+    *,
+    temperature: float = 0.0,
+) -> Comparison:
+    """Decode `prompts` with `decoder` and with its target's `generate`, at the same batch size."""
+    return Ranking(max_new_tokens, repeats, temperature).add(None, decoder, prompts)
 
-    # The decoder's warm-up is a whole batch, which meets the shapes that it may compile; `generate` only
-    # needs its weights and threads woken.
-    decoder.generate(ids[:batch_size], max_new_tokens=max_new_tokens, do_sample=False)
-    plain_generate(target, ids[:batch_size], batch_size, min(max_new_tokens, 4))
 
-    speeds, plain_speeds = [], []
-    for _ in range(repeats):
-        # Both calls return lists on the host, so the device has finished when the clock is read.
-        start = time.perf_counter()
-        results = decoder.generate(ids, max_new_tokens=max_new_tokens, do_sample=False)
-        middle = time.perf_counter()
-        expected = plain_generate(target, ids, batch_size, max_new_tokens)
-        end = time.perf_counter()
-        actual = [list(result.token_ids) for result in results]
-        speeds.append(sum(map(len, actual)) / (middle - start))
-        plain_speeds.append(sum(map(len, expected)) / (end - middle))
+@dataclass
+class Ranking:
+    """Decoders of one target on the same prompts, by the name of their draft. `generate` is measured once."""
 
-    exact_match, partial_match = match(expected, actual)
-    return Comparison(
-        batch_size=batch_size,
-        max_new_tokens=max_new_tokens,
-        repeats=repeats,
-        plain_tokens_per_second=statistics.median(plain_speeds),
-        tokens_per_second=statistics.median(speeds),
-        exact_match=exact_match,
-        partial_match=partial_match,
-        mismatches=_mismatches(target, ids, expected, actual),
-        stats=decoder.stats.to_dict(),
-        texts=[result.text for result in results],
-    )
+    max_new_tokens: int
+    repeats: int = 1
+    temperature: float = 0.0
+    found: dict[str | None, Comparison] = field(default_factory=dict)
+    _expected: list[Tokens] = field(default_factory=list)
+    _plain_speeds: list[float] = field(default_factory=list)
+
+    def add(self, draft: str | None, decoder: Decoder, prompts: Iterable[Any]) -> Comparison:
+        if self.repeats < 1:
+            raise ValueError(f"repeats must be at least 1, got {self.repeats}")
+        target, batch_size, length = decoder.target, decoder.batch_size, self.max_new_tokens
+        sampling = (
+            {"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}
+        )
+        ids = _token_ids(decoder, prompts, length)
+
+        # The decoder's warm-up is a whole batch, which meets the shapes that it may compile; `generate` only
+        # needs its weights and threads woken.
+        decoder.generate(ids[:batch_size], max_new_tokens=length, seed=1, **sampling)
+        if not self.found:
+            plain_generate(target, ids[:batch_size], batch_size, min(length, 4), **sampling)
+
+        speeds = []
+        for _ in range(self.repeats):
+            # Both calls return lists on the host, so the device has finished when the clock is read.
+            start = time.perf_counter()
+            results = decoder.generate(ids, max_new_tokens=length, seed=0, **sampling)
+            middle = time.perf_counter()
+            actual = [list(result.token_ids) for result in results]
+            speeds.append(sum(map(len, actual)) / (middle - start))
+            if not self.found:
+                self._expected = plain_generate(target, ids, batch_size, length, **sampling)
+                self._plain_speeds.append(sum(map(len, self._expected)) / (time.perf_counter() - middle))
+
+        stats = decoder.stats.to_dict()
+        if not stats["num_draft_tokens"]:
+            stats |= dict.fromkeys(("draft_acceptance_rate", "mean_acceptance_length"))
+        exact_match, partial_match = (None, None) if self.temperature else match(self._expected, actual)
+        self.found[draft] = Comparison(
+            batch_size=batch_size,
+            max_new_tokens=length,
+            repeats=self.repeats,
+            plain_tokens_per_second=statistics.median(self._plain_speeds),
+            tokens_per_second=statistics.median(speeds),
+            exact_match=exact_match,
+            partial_match=partial_match,
+            mismatches=None if self.temperature else _mismatches(target, ids, self._expected, actual),
+            stats=stats,
+            texts=[result.text for result in results],
+            temperature=self.temperature,
+        )
+        return self.found[draft]
+
+    @property
+    def recommended(self) -> str | None:
+        """The fastest draft, if it beats no draft. One that had no token accepted can only seem to."""
+        least = _WORTH_A_DRAFT * self.found[None].tokens_per_second
+        speeds = {
+            draft: found.tokens_per_second
+            for draft, found in self.found.items()
+            if found.stats["num_accepted_draft_tokens"] and found.tokens_per_second >= least
+        }
+        return max(speeds, key=speeds.__getitem__, default=None)
+
+    def recommendation(self) -> str:
+        best, plain = self.found[self.recommended], self.found[None]
+        if best.speedup * _WORTH_A_DRAFT < 1:
+            return f"Use generate: on these prompts batchspec reaches only {best.speedup:.2f}x its speed."
+        if self.recommended:
+            gain = best.tokens_per_second / plain.tokens_per_second
+            return f"Use --draft {self.recommended}: it is {gain:.2f}x as fast as no draft."
+        if len(self.found) == 1:
+            return "No draft was measured. Try --draft ngram, or a smaller model of the same family."
+        return f"Use no draft: none gains {_WORTH_A_DRAFT - 1:.0%} on these prompts at this batch size."
+
+    def report(self) -> str:
+        plain, named = self.found[None], {draft or "no draft": found for draft, found in self.found.items()}
+        rows = [
+            ("", "tok/s", "speed-up", "acceptance", "tokens a draft"),
+            ("generate", f"{plain.plain_tokens_per_second:.1f}", "1.00x", "-", "-"),
+        ]
+        for name, found in named.items():
+            rate, length = found.stats["draft_acceptance_rate"], found.stats["mean_acceptance_length"]
+            drafts = ("-", "-") if rate is None else (f"{rate:.1%}", f"{length:.2f}")
+            rows.append((name, f"{found.tokens_per_second:.1f}", f"{found.speedup:.2f}x", *drafts))
+        width = max(len(row[0]) for row in rows)
+        table = ["{:<{}} {:>8} {:>9} {:>11} {:>15}".format(row[0], width, *row[1:]) for row in rows]
+        return "\n".join([_heading(plain), "", *table, "", *_agreement(named), "", self.recommendation()])
+
+    def to_json(self) -> str:
+        """The fields at the top are those of the fastest draft, or of no draft if none was given."""
+        rows = [{"draft": draft, **_fields(found)} for draft, found in self.found.items()]
+        top = max(rows, key=lambda row: (row["draft"] is not None, row["tokens_per_second"]))
+        advice = {"recommended_draft": self.recommended, "recommendation": self.recommendation()}
+        return json.dumps(top | {"decoders": rows} | advice, indent=2)
+
+
+def _fields(found: Comparison) -> dict[str, Any]:
+    return {"speedup": found.speedup, **asdict(found)}
+
+
+def _heading(found: Comparison) -> str:
+    how = f"temperature {found.temperature:g}" if found.temperature else "greedy"
+    sizes = f"batch size {found.batch_size}, up to {found.max_new_tokens} new tokens"
+    return f"{len(found.texts)} prompts, {sizes}, {how}"
+
+
+def _agreement(named: dict[str, Comparison]) -> list[str]:
+    if any(found.temperature for found in named.values()):
+        return ["Outputs were not compared, since samples differ."]
+    labelled = {name and f" ({name})": found for name, found in named.items()}
+    lines = [
+        "exact match    " + ", ".join(f"{found.exact_match:.1%}{label}" for label, found in labelled.items()),
+        "partial match  "
+        + ", ".join(f"{found.partial_match:.1%}{label}" for label, found in labelled.items()),
+    ]
+    differences = [f"  {each}{label}" for label, found in labelled.items() for each in found.mismatches or ()]
+    if differences:
+        lines.append("First differences (a margin near the dtype's rounding step is a near-tie):")
+    return lines + differences
 
 
 def _token_ids(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int) -> list[Tokens]:
