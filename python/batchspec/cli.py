@@ -1,18 +1,21 @@
 """The `batchspec` command. Nothing here imports torch, so help and bad input are answered at once."""
 
+import gc
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from .jobs import flags, models
-from .jobs.answers import Conversation, error_record, uses_chat_template
+from .jobs import flags
 from .jobs.errors import JobError, first_line
 from .jobs.job import Job, run
+from .jobs.records import Answer
 from .jobs.rows import Reader
-from .jobs.settings import SETTINGS
+from .jobs.settings import SETTINGS, parse_settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,7 +42,7 @@ def _generate(args: Namespace) -> int:
     if args.workers and args.ray is None:
         raise JobError("--workers needs --ray")
     output = run(
-        _job(args),
+        replace(_job(args), output_format=args.output_format),
         args.output,
         resume=args.resume,
         overwrite=args.overwrite,
@@ -58,18 +61,24 @@ def _compare(args: Namespace) -> int:
         rows = list(islice(source.rows, args.limit))
     for row in rows:
         if row.error:
-            raise JobError(error_record(row, row.error)["error"])
-    job.identify_models()
-    decoder = models.load(job.target, job.draft, job.options)
-    prompts = [Conversation(row).prompt(uses_chat_template(decoder, job.raw)) for row in rows]
+            raise JobError(Answer.failure(row, row.error).error)
+    jobs = [replace(job, draft=draft) for draft in (None, *dict.fromkeys(args.draft or ()))]
+    for job in jobs:
+        job.identify_models()
 
-    from .jobs.compare import compare
+    from .jobs.compare import Ranking
 
     try:
-        comparison = compare(decoder, prompts, args.max_new_tokens, repeats=args.repeats)
+        ranking = Ranking(args.max_new_tokens, args.repeats, args.temperature)
+        for job in jobs:
+            print(f"measuring {job.draft or 'generate, and no draft'} ...", file=sys.stderr)
+            answerer = job.load()
+            ranking.add(job.draft, answerer.decoder, map(answerer.prompt, rows))
+            del answerer
+            gc.collect()  # so that only one target is in memory
     except (ValueError, TypeError) as error:
         raise JobError(str(error)) from error
-    print(comparison.to_json() if args.json else comparison.report())
+    print(ranking.to_json() if args.json else ranking.report())
     return 0
 
 
@@ -87,16 +96,35 @@ def _check(args: Namespace) -> int:
 def _job(args: Namespace) -> Job:
     if args.prompt and (args.format or args.encoding or args.prompt_field):
         raise JobError("--format, --encoding and --prompt-field need --input")
+    given = _given(args, SETTINGS)
+    files = {
+        name: given[name] for name in flags.JSON_SETTINGS if given.get(name, "{").lstrip()[:1] not in "[{"
+    }
+    try:
+        settings = parse_settings(
+            given | {name: Path(file).read_text("utf-8-sig") for name, file in files.items()}
+        )
+    except ValueError as error:
+        raise JobError(str(error)) from None
     return Job(
         target=args.target,
         draft=args.draft,
-        options=_given(args, flags.DECODER_OPTIONS),
-        settings=_given(args, SETTINGS),
+        options=_options(args),
+        settings=settings,
         raw=args.raw,
-        reader=Reader(args.format, args.encoding, args.prompt_field),
+        reader=Reader(
+            args.format, args.encoding, args.prompt_field, args.template, vars(args).get("keep") or ()
+        ),
         input=args.input,
         prompts=args.prompt,
+        system=args.system,
+        setting_files=tuple(files.values()),
     )
+
+
+def _options(args: Namespace) -> dict[str, Any]:
+    options = _given(args, flags.DECODER_OPTIONS)
+    return options | ({"draft_quantization": None} if args.draft_quantization == "none" else {})
 
 
 def _given(args: Namespace, names: Iterable[str]) -> dict[str, Any]:

@@ -16,10 +16,13 @@ class Tokens(NamedTuple):
     generated: int = 0
     drafted: int = 0
     accepted: int = 0
+    prompt: int = 0
+    cached: int = 0
 
     @classmethod
     def of(cls, stats: Any) -> "Tokens":
-        return cls(stats.num_generated_tokens, stats.num_draft_tokens, stats.num_accepted_draft_tokens)
+        kinds = ("generated", "draft", "accepted_draft", "prompt", "cached_prompt")
+        return cls(*(getattr(stats, f"num_{kind}_tokens") for kind in kinds))
 
     def rates(self, seconds: float) -> str:
         speed = f"{self.generated / max(seconds, 1e-9):,.1f} tok/s"

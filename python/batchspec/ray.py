@@ -7,13 +7,19 @@ import numpy as np
 
 from .jobs import models
 from .jobs.answers import Answerer
-from .jobs.output import Record
+from .jobs.formats.table import field_name
+from .jobs.records import Record
 from .jobs.rows import Reader
-from .jobs.settings import SETTINGS, parse_setting
+from .jobs.settings import ROW_SETTINGS, parse_settings
 
 __all__ = ["Generate"]
 
 _COLUMNS = ("text", "finish_reason", "num_prompt_tokens", "num_generated_tokens", "error")
+_ASKED_BY = {
+    "samples": ("n", "num_return_sequences"),
+    **dict.fromkeys(("tokens", "logprobs"), ("logprobs", "top_logprobs")),
+    **{name: (name,) for name in ("top_logprobs", "prompt_logprobs")},
+}
 
 
 class Generate:
@@ -31,11 +37,14 @@ class Generate:
         *,
         prompt_field: str | None = None,
         raw: bool = False,
+        template: str | None = None,
+        system: str | None = None,
         **options: Any,
     ) -> None:
-        settings = {name: parse_setting(name, options.pop(name)) for name in SETTINGS if name in options}
-        self._reader = Reader(prompt_field=prompt_field)
-        self._answerer = Answerer(models.load(target, draft, options), settings, raw)
+        given = {name: options.pop(name) for name in ROW_SETTINGS if name in options}
+        settings = parse_settings({name: value for name, value in given.items() if value is not None})
+        self._reader = Reader(prompt_field=prompt_field, template=template)
+        self._answerer = Answerer(models.load(target, draft, options), settings, raw, system)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         rows = []
@@ -44,7 +53,7 @@ class Generate:
             # A row's place in its batch varies from run to run, so without an id its seed is its prompt's.
             row = self._reader.row(0, fields)
             row.number = number
-            if fields.get("id") is None:
+            if fields.get("id") is None and row.id == 0:
                 row.id = ascii(row.turns)
             rows.append(row)
         records: list[Record] = []
@@ -55,7 +64,17 @@ class Generate:
         columns = {name: [_or_empty(record.get(name)) for record in records] for name in _COLUMNS}
         if "turns" in batch or any("answers" in record for record in records):
             columns["answers"] = [record.get("answers", [_or_empty(record["text"])]) for record in records]
+        # A column must not come and go between batches, so its presence follows what could have asked for it.
+        asking = {*self._answerer.settings, *map(field_name, batch)}
+        for name, settings in _ASKED_BY.items():
+            if asking & {"custom_id", *settings}:
+                columns[name] = _lists([record.get(name, []) for record in records])
         return {**batch, **columns}
+
+
+def _lists(values: list[Any]) -> Any:
+    """Lists that happen to have one length must not become a matrix."""
+    return np.fromiter(values, object, len(values))
 
 
 def _or_empty(value: Any) -> Any:

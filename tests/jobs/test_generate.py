@@ -2,6 +2,7 @@ import gc
 import io
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchspec.jobs import models
 from batchspec.jobs.answers import Answerer
-from batchspec.jobs.rows import Row
+from batchspec.jobs.records import Row
 from tests.jobs.conftest import COMMAND, write_rows
 from tests.jobs.tiny import CONTEXT
 
@@ -74,9 +75,11 @@ def test_decoder_flags_arrive(generate, monkeypatch):
     monkeypatch.setattr(models, "load", lambda *arguments: seen.append(arguments[1:]) or load(*arguments))
     flags = "--draft ngram --dtype float32 --batch-size 2 --window 4 --schedule exspec --layout aligned"
     flags += " --no-sort-by-length --num-draft-tokens auto --kv-budget 1.5MiB --backend reference"
+    flags += " --no-cuda-graphs --no-prefix-sharing"
     assert generate("--prompt", "a", *flags.split()).status == 0
     options = {"dtype": "float32", "device": "cpu", "batch_size": 2, "window": 4, "schedule": "exspec"}
     options |= {"layout": "aligned", "sort_by_length": False, "num_draft_tokens": "auto"}
+    options |= {"cuda_graphs": False, "prefix_sharing": False}
     assert seen == [("ngram", {**options, "kv_budget": 3 * 2**19, "backend": "reference"})]
 
 
@@ -161,6 +164,16 @@ def test_bad_rows_get_error_records_and_the_job_goes_on(generate, plain, monkeyp
         ("--format csv", "need --input"),
         ("--output absent/out.jsonl", "cannot write"),
         ("--output broken", "cannot write"),
+        ("--n 129", "from 1 to 128"),
+        ("--n 2 --temperature 0", "do_sample"),
+        ("--json-schema absent.json", "absent.json"),
+        ("--json-schema broken/config.json", "a JSON object"),
+        ("--regex a --choices b", "cannot be combined"),
+        ("--system a --raw", "--system needs a chat template"),
+        ("--keep text", "a record has that field"),
+        ("--keep response --output-format openai", "a record has that field"),
+        ("--keep typo", "no row has the field typo"),
+        ("--template {a}{typo}", "no row has the field typo"),
         ("--output - --resume", "--resume needs"),
     ],
 )
@@ -232,6 +245,56 @@ def test_a_reader_that_leaves_ends_the_job_silently(generate, monkeypatch):
     assert (run.status, run.err) == (141, "")
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("", "{}\n"), ("", '{{"prompt": "{}"}}\n'), ("prompt,seed\n", "{},1\n"), ("[", '{{"prompt": "{}"}},\n')],
+)
+def test_a_row_on_a_pipe_is_answered_before_the_next_is_sent(generate, plain, monkeypatch, header, row):
+    (reading, sending), (hearing, writing), heard = os.pipe(), os.pipe(), []
+
+    def talk():
+        with open(sending, "wb", buffering=0) as questions, open(hearing) as answers:
+            for start, prompt in zip([header, "", ""], "abc", strict=True):
+                questions.write((start + row.format(prompt)).encode())
+                if not select.select([answers], [], [], 120)[0]:
+                    return
+                heard.append(json.loads(answers.readline())["text"])
+            questions.write(b"]" * (header == "["))
+
+    thread = threading.Thread(target=talk, daemon=True)
+    thread.start()
+    with open(reading) as stdin, open(writing, "w") as stdout, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", stdin)
+        patch.setattr(sys, "stdout", stdout)
+        assert generate("--input", "-", "--raw").status == 0
+    thread.join()
+    assert heard == [plain(prompt) for prompt in "abc"]
+
+
+def test_a_fault_on_a_pipe_stops_the_job(generate, monkeypatch):
+    reading, sending = os.pipe()
+    os.write(sending, b'["a", "b"')
+    os.close(sending)
+    with open(reading) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        run = generate("--input", "-")
+    assert run.status == 2 and "cut short" in run.err
+
+
+def test_a_row_that_fails_while_it_is_decoded_spoils_no_other(target):
+    decoder, records = models.load(target, "ngram", {"device": "cpu"}), []
+    decoder.target.get_input_embeddings().weight.data[200] = float("nan")
+    rows = [Row(n, n, n, [prompt]) for n, prompt in enumerate([[5], [5, 200], [6]], 1)]
+    answerer = Answerer(decoder, {"max_new_tokens": 4, "num_return_sequences": 3}, raw=True)
+    answerer.answer(rows, records.append)
+    bad, *good = records
+    assert (bad["row"], bad["text"], bad["finish_reason"]) == (2, None, "error")
+    assert bad["error"].startswith("line 2: ") and "NaN" in bad["error"]
+    alone = []
+    answerer.answer(rows[::2], alone.append)
+    assert good == alone
+
+
 def test_rows_are_pulled_as_needed_and_nothing_accumulates(draft):
     decoder = models.load(draft, None, {"batch_size": 4, "window": 8, "device": "cpu"})
     pulled, ahead, objects = 0, [], []
@@ -261,3 +324,27 @@ def test_compare(command, target, tmp_path):
     assert json.loads(command(*flags, "--limit", 2, "--json").out)["exact_match"] == 1
     run = command(*flags)
     assert run.status == 2 and "line 3: the prompt is empty" in run.err
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_compare_ranks_every_draft_beside_none(command, target, temperature):
+    flags = (
+        "--target",
+        target,
+        "--draft",
+        target,
+        "--draft",
+        "ngram",
+        "--num-draft-tokens",
+        2,
+        "--prompt",
+        "a",
+    )
+    run = command("compare", *flags, "--max-new-tokens", 6, "--temperature", temperature, "--json")
+    found = json.loads(run.out)
+    plain, same, ngram = found["decoders"]
+    assert [row["draft"] for row in found["decoders"]] == [None, target, "ngram"]
+    assert (plain["stats"]["draft_acceptance_rate"], plain["stats"]["mean_acceptance_length"]) == (None, None)
+    assert same["stats"]["draft_acceptance_rate"] == 1 and found["recommendation"].startswith("Use ")
+    assert plain["texts"] == same["texts"] == ngram["texts"]
+    assert {row["exact_match"] for row in found["decoders"]} == {None if temperature else 1}

@@ -1,8 +1,10 @@
 import csv
+import datetime
 import gzip
 import io
 import json
 import random
+from itertools import islice
 
 import pytest
 
@@ -58,6 +60,7 @@ SAVES = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n  \n{text}\n\n \n".encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "ctrl-z": lambda text: f"{text}\n\x1a".encode(),
 }
 
@@ -115,9 +118,9 @@ def test_kinds_of_prompt():
 
 def test_prompt_field_and_ignored_fields():
     reader = Reader(prompt_field="My Question")
-    rows = list(reader.read(io.BytesIO(b"my question,prompt,max_tokens\nwhy,no,5\n"), "a.csv"))
+    rows = list(reader.read(io.BytesIO(b"my question,prompt,max_token\nwhy,no,5\n"), "a.csv"))
     assert summary(rows) == [(1, 1, ["why"], {}, None)]
-    assert reader.ignored == {"prompt", "max_tokens"}
+    assert reader.ignored == {"prompt", "max_token"}
 
 
 def test_settings_in_cells():
@@ -159,6 +162,12 @@ def test_another_encoding_is_asked_for_and_not_guessed():
         ('{"prompt": "a", "temperature": NaN}', "finite"),
         ('{"prompt": "a", "max_new_tokens": "1.200"}', "without separators"),
         ('{"prompt": "a", "max_new_tokens": true}', "whole number"),
+        ('{"prompt": "a", "n": 129}', "n must be from 1 to 128"),
+        ('{"prompt": "a", "top_logprobs": 21}', "from 0 to 20"),
+        ('{"prompt": "a", "max_tokens": 2, "max_new_tokens": 3}', "disagrees"),
+        ('{"prompt": "a", "choices": "yes, no"}', "a JSON list"),
+        ('{"prompt": "a", "json_schema": "{"}', "a JSON object"),
+        ('{"prompt": "a", "response_format": {"type": "json_schema"}}', "with a schema"),
         ("17", "an object or a string"),
         pytest.param("[" * 50_000 + "]" * 50_000, "nested too deeply", id="deep"),
     ],
@@ -201,7 +210,9 @@ def test_a_bad_table_row_spoils_no_other(line, cause):
         ("a.json", '["a",\n"b"', "line 2: .*cut short"),
         ("a.json", '["a",\n"b,\n"c"]', "line 2: a quote is not closed"),
         ("a.json", '["a"]\n["b"]', "line 2: text follows"),
-        ("a.jsonl", gzip.compress(b"{}", mtime=0), "gzip"),
+        ("a.jsonl", gzip.compress(b"{}", mtime=0)[:-3], "gzip file is damaged"),
+        ("a.jsonl", b"\x1f\x8b\x08" + bytes(7) + b"junk", "gzip file is damaged"),
+        ("a.parquet", b"PAR1\x15 cut short", "Parquet file is damaged"),
         ("a.csv", b"PK\x03\x04....", "workbook"),
         ("a.txt", "a\nb".encode("utf-16")[:-1], "not valid utf-16"),
     ],
@@ -228,6 +239,87 @@ def test_size_limit(name, layout, filler):
     assert last.turns == ["z"]
     large = filler * (MAX_ROW_CHARACTERS // len(filler) - 20)
     assert read(layout % large, name)[1].turns == [large]
+
+
+def parquet_bytes(rows, **options):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    names = dict.fromkeys(name for row in rows for name in row)
+    parquet.write_table(
+        pyarrow.Table.from_pylist([names | row for row in rows]), data := io.BytesIO(), **options
+    )
+    return data.getvalue()
+
+
+def test_parquet_reads_as_json_does():
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    rows = [
+        *ROWS,
+        {"id": "d", "messages": [{"role": "user", "content": "hi"}, call], "choices": ["x", "y"], "n": 2},
+        {"id": "e", "turns": ["a", "b"], "chat_template_kwargs": {"enable_thinking": False}},
+        {"id": "f", "prompt": None},
+    ]
+    for name in ("a.parquet", "standard input"):
+        assert summary(read(parquet_bytes(rows), name)) == summary(read(json.dumps(rows), "a.json"))
+    odd = {
+        "prompt": "a",
+        "day": datetime.date(2026, 1, 2),
+        "score": float("nan"),
+        "temperature": float("nan"),
+    }
+    (row,) = read(parquet_bytes([odd]), "a.parquet", keep=["day", "score"])
+    assert (row.kept, row.settings, row.error) == ({"day": "2026-01-02", "score": None}, {}, None)
+
+
+def test_packed_input_is_streamed_under_the_same_limit():
+    rng = random.Random(0)
+    prompts = ["a", "x" * MAX_ROW_CHARACTERS, *(rng.randbytes(200).hex() for _ in range(10_000))]
+    rows = [{"prompt": prompt} for prompt in prompts]
+
+    class Counted(io.BytesIO):
+        taken = 0
+
+        def read(self, size=-1):
+            self.taken += len(data := super().read(size))
+            return data
+
+    lines = "\n".join(map(json.dumps, rows)).encode()
+    for name, data in [
+        ("a.jsonl.gz", gzip.compress(lines, 1)),
+        ("a.parquet", parquet_bytes(rows, use_dictionary=False)),
+    ]:
+        stream = Counted(data)
+        first, bad, third = islice(Reader().read(stream, name), 3)
+        assert (first.turns, third.turns) == (["a"], [prompts[2]]) and "over the limit" in bad.error
+        assert 0 < stream.taken < len(data) / 2
+
+
+def test_a_template_takes_values_as_plain_text():
+    rows = [
+        {"My Text": "{choices} {0} {{x}} \\1", "choices": ["é", "b"], "a.b": 1.5, "n": 2},
+        {"My Text": '["a"]', "choices": None, "a.b": ""},
+        {"My Text": " ", "choices": None, "a.b": ""},
+        {"My Text": "x"},
+    ]
+    first, second, empty, short = read(json.dumps(rows), "a.json", template="{{{my-text}}} {choices}{a.b}")
+    assert first.turns == ['{{choices} {0} {{x}} \\1} ["é", "b"]1.5']
+    assert (first.settings, second.turns) == ({"num_return_sequences": 2}, ['{["a"]} '])
+    assert "empty" in empty.error and "no field named choices" in short.error
+    for name, data in [
+        ("a.txt", "hi, you\n"),
+        ("standard input", 'text,label\n"hi, you",1\n'),
+        ("a.csv", "Text\nhi, you"),
+    ]:
+        assert [row.turns for row in read(data, name, template="Say: {text}", keep=["label"])] == [
+            ["Say: hi, you"]
+        ]
+
+
+@pytest.mark.parametrize(
+    "template", ["", "no column", "{}", "{text", "{text!r}", "{text:>9}", '{text} as {"a": 1}']
+)
+def test_a_template_holds_only_names(template):
+    with pytest.raises(JobError, match="--template"):
+        Reader(template=template)
 
 
 def test_a_long_json_line_may_be_cut_anywhere(monkeypatch):
@@ -261,6 +353,8 @@ def test_input_is_streamed(name, head, row):
         ({"top_p": 0.9}, {}, {"top_p": 0.9, "do_sample": True}),
         ({"temperature": 0.7, "top_k": 5}, {"temperature": 0}, {"do_sample": False}),
         ({"temperature": 0.7}, {"do_sample": False}, {"do_sample": False}),
+        ({}, {"num_return_sequences": 2}, {"num_return_sequences": 2, "do_sample": True}),
+        ({"regex": "a"}, {"choices": ["b"]}, {"json_schema": None, "regex": None, "choices": ["b"]}),
         ({"temperature": 0}, {"temperature": 1}, {"temperature": 1, "do_sample": True}),
     ],
 )

@@ -25,6 +25,8 @@ def test_a_killed_worker_loses_and_repeats_no_row(generate, target, draft, tmp_p
     pytest.importorskip("ray")
     rows = [{"prompt": f"question {i}"} for i in range(160)]
     rows[5:8] = [{"turns": ["a", "b"]}, {"prompt": ""}, {"id": 1, "prompt": "duplicate"}]
+    rows[8] |= {"n": 2, "top_logprobs": 2, "prompt_logprobs": True, "presence_penalty": 1, "label": "x"}
+    rows[9] |= {"choices": ["yes", "no"]}
     out = tmp_path / "out.jsonl"
     flags = [
         "--input",
@@ -34,7 +36,7 @@ def test_a_killed_worker_loses_and_repeats_no_row(generate, target, draft, tmp_p
         "--max-new-tokens",
         "12",
     ]
-    flags += ["--exact", "--device", "cpu"]
+    flags += ["--exact", "--device", "cpu", "--system", "s", "--keep", "label"]
     expected = generate(*flags, "--batch-size", 32).records
 
     flags += [
@@ -138,3 +140,14 @@ def test_the_callable_answers_as_the_command_does(generate, target, tmp_path):
     assert out["error"] == ["", "", "the prompt is empty"]
     forward, backward = (stage({"prompt": np.array(list(prompts))})["text"] for prompts in ("ab", "ba"))
     assert forward == backward[::-1]
+
+
+def test_the_callable_takes_the_commands_template_and_settings(generate, target, tmp_path):
+    rows = [{"id": 1, "word": "a", "n": 2}, {"id": 2, "word": "b"}]
+    flags = ("--template", "Say {word}", "--system", "s", "--top-logprobs", 2, "--prompt-logprobs", "--exact")
+    expected = generate("--input", write_rows(tmp_path / "in.jsonl", rows), *flags).records
+    options = {"template": "Say {word}", "system": "s", "top_logprobs": 2, "prompt_logprobs": True}
+    stage = Generate(target, max_tokens=6, exact=True, device="cpu", **options)
+    out = stage({"id": np.array([1, 2]), "word": np.array(["a", "b"]), "n": np.array([2, np.nan])})
+    for name in ("text", "samples", "tokens", "logprobs", "top_logprobs", "prompt_logprobs"):
+        assert expected[0][name] and list(out[name]) == [record.get(name, []) for record in expected]

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -54,6 +55,53 @@ def test_the_input_is_never_the_output(job, tmp_path, out):
 
 
 @pytest.mark.parametrize(
+    "flags",
+    [
+        "--input q.job --output q",
+        "--input link --output q",
+        "--input q.job --output linked",
+        "--input q.job --output q.job/",
+        "--input q.job --output q/.",
+        "--input - --output q",
+        "--input - --output q.job",
+        "--prompt a --json-schema q.job --output q",
+        "--prompt a --chat-template-kwargs q.job --output q.job",
+        "--prompt a --draft . --output config.json",
+    ],
+)
+def test_nothing_that_a_job_reads_is_written(generate, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    write_rows("q.job", ROWS[:1])
+    os.symlink("q.job", "link")
+    os.link("q.job", "linked.job")
+    os.link("q.job", "config.json")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with open("q.job") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        run = generate(*flags.split(), "--overwrite")
+    assert run.status == 2 and "same file" in run.err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_standard_output_is_not_appended_to_the_input(generate, tmp_path, monkeypatch):
+    path = write_rows(tmp_path / "in.jsonl", ROWS)
+    with open(path, "a") as stdout, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout)
+        run = generate("--input", path)
+    assert "same file" in run.err and len(path.read_text().splitlines()) == len(ROWS)
+
+
+def test_resume_goes_by_the_content_of_a_settings_file(job, tmp_path, out):
+    path = tmp_path / "variables.json"
+    path.write_text('{"a": 1, "b": 2}')
+    job("--chat-template-kwargs", path)
+    keep_lines(out, 3)
+    path.write_text('{"b": 2, "a": 1}')
+    assert "has changed: chat_template_kwargs" in job("--chat-template-kwargs", path, "--resume").err
+    assert job("--chat-template-kwargs", '{"a":1,"b":2}', "--resume").status == 0
+
+
+@pytest.mark.parametrize(
     ("count", "tail"),
     [
         (0, b""),
@@ -103,6 +151,15 @@ def test_errors_and_duplicates_survive_a_resume(job, tmp_path, out):
         "--raw",
         "--exact",
         "--dtype bfloat16",
+        "--system x",
+        "--template {prompt}",
+        "--keep prompt",
+        "--output-format openai",
+        "--num-return-sequences 2",
+        "--choices a b",
+        "--top-logprobs 2",
+        '--chat-template-kwargs {"a":1}',
+        "--attn-implementation eager",
     ],
 )
 def test_resume_refuses_changed_settings(job, out, flags):

@@ -1,115 +1,114 @@
-"""Rows to records, through one decoder."""
+"""Rows to records, through one decoder's engine."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from batchspec.messages import Request, Result
+
 from .errors import JobError
-from .output import Record
-from .rows import Row
+from .records import JSONL, Answer, Record, RecordFormat, Row
 from .settings import combine, derive_seed
 
 if TYPE_CHECKING:
-    from batchspec import Decoder, Request, Result
+    from batchspec.decoder import Decoder
+
+_FOR_CHATS = ("tools", "chat_template_kwargs")
 
 
 @dataclass
-class Conversation:
-    """A row and the answers to its turns so far."""
-
-    row: Row
-    results: list[Result] = field(default_factory=list)
-
-    def prompt(self, chat: bool) -> Any:
-        turns = self.row.turns
-        if not isinstance(turns[0], str):
-            return turns[0]
-        texts = [turns[0]]
-        for result, turn in zip(self.results, turns[1:], strict=False):
-            texts += [result.text or "", turn]
-        if not chat:
-            return "\n".join(texts)
-        return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-
-    def record(self) -> Record:
-        results = self.results
-        record: Record = {
-            "id": self.row.id,
-            "row": self.row.number,
-            "text": results[-1].text,
-            "finish_reason": results[-1].finish_reason,
-            "num_prompt_tokens": sum(result.num_prompt_tokens for result in results),
-            "num_generated_tokens": sum(len(result.token_ids) for result in results),
-        }
-        if len(results) > 1:
-            record["answers"] = [result.text for result in results]
-        return record
-
-
-def error_record(row: Row, reason: object) -> Record:
-    return {
-        "id": row.id,
-        "row": row.number,
-        "text": None,
-        "finish_reason": "error",
-        "num_prompt_tokens": 0,
-        "num_generated_tokens": 0,
-        "error": f"line {row.line}: {reason}" if row.line else str(reason),
-    }
-
-
-def uses_chat_template(decoder: Decoder, raw: bool) -> bool:
-    return not raw and bool(getattr(decoder.tokenizer, "chat_template", None))
-
-
 class Answerer:
-    def __init__(self, decoder: Decoder, settings: Mapping[str, Any], raw: bool) -> None:
-        self.decoder = decoder
-        self._settings = settings
-        self._chat = uses_chat_template(decoder, raw)
+    decoder: Decoder
+    settings: Mapping[str, Any]
+    raw: bool
+    system: str | None = None
+    format: RecordFormat = JSONL
+    target_name: str = ""
+
+    def __post_init__(self) -> None:
+        tokenizer = self.decoder.tokenizer
+        # Mistral's tokenizers encode chats without a template, and have no such attribute.
+        self._chat = not self.raw and bool(getattr(tokenizer, "chat_template", True))
+        if self.system is not None and not self._chat:
+            raise JobError("--system needs a chat template, and cannot be combined with --raw")
+        # Some tokenizers drop the leading space of a token that is decoded alone.
+        before = tokenizer.encode("a", add_special_tokens=False)
+        skip = len(tokenizer.decode(before))
+        self._spell = functools.cache(lambda token: tokenizer.decode([*before, token])[skip:])
         try:
             # Otherwise a bad flag would be reported as a fault of every row.
-            decoder.engine(**combine(settings, {})).close()
+            self.decoder.engine(**combine(self.settings, {})).close()
         except (ValueError, TypeError) as error:
             raise JobError(str(error)) from error
 
-    def answer(self, rows: Iterable[Row], emit: Callable[[Record], None]) -> None:
-        """Calls `emit` once for each row, as it finishes. Only the rows being decoded are held."""
-        running: dict[int, Conversation] = {}
+    def answer(
+        self, rows: Iterable[Row], emit: Callable[[Record], None], ready: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Calls `emit` once for each row, as it ends. `ready` says if the next row can be had at once."""
+        # For each request: its answer so far, and a place for each sample of the turn being decoded.
+        running: dict[int, tuple[Answer, list[Any]]] = {}
 
-        def add(conversation: Conversation) -> None:
+        def finish(answer: Answer) -> None:
+            emit(self.format.write(answer, self.target_name, self._spell) | answer.row.kept)
+
+        def advance(answer: Answer) -> None:
+            if answer.error or len(answer.results) >= len(answer.row.turns):
+                return finish(answer)
             try:
-                running[engine.add(self._request(conversation))] = conversation
+                request = self._request(answer)
+                running[engine.add(request)] = answer, [None] * request.settings["num_return_sequences"]
             except (ValueError, TypeError) as error:
-                emit(error_record(conversation.row, f"the decoder refused the prompt: {error.__cause__}"))
+                finish(
+                    Answer.failure(answer.row, f"the decoder refused the prompt: {error.__cause__ or error}")
+                )
 
         def step() -> None:
             for update in engine.step():
-                if update.result:
-                    conversation = running.pop(update.index)
-                    conversation.results.append(update.result)
-                    if len(conversation.results) < len(conversation.row.turns):
-                        add(conversation)
-                    else:
-                        emit(conversation.record())
+                if update.result is None or update.index not in running:
+                    continue
+                answer, samples = running[update.index]
+                samples[update.sample] = update.result
+                if update.result.finish_reason == "error":
+                    engine.abort(update.index)  # its other samples
+                    finish(Answer.failure(running.pop(update.index)[0].row, update.result.error))
+                elif all(samples):
+                    answer.results += running.pop(update.index)[1]
+                    advance(answer)
 
         with self.decoder.engine() as engine:
             for row in rows:
-                emit(error_record(row, row.error)) if row.error else add(Conversation(row))
-                while not engine._has_room:
+                advance(Answer.failure(row, row.error) if row.error else Answer(row))
+                while engine.num_unfinished and not (engine._has_room and ready()):
                     step()
             while engine.num_unfinished:
                 step()
 
-    def _request(self, conversation: Conversation) -> Request:
-        from batchspec import Request
+    def prompt(self, row: Row, earlier: Iterable[Result] = ()) -> Any:
+        """The prompt of the turn that follows the `earlier` answers."""
+        prompt = row.turns[0]
+        if isinstance(prompt, str):
+            texts = [prompt]
+            for result, turn in zip(earlier, row.turns[1:], strict=False):
+                texts += [result.text or "", turn]
+            if row.raw or not self._chat:
+                return "\n".join(texts)
+            prompt = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        if self.system is not None and isinstance(prompt[0], dict) and prompt[0]["role"] != "system":
+            return [{"role": "system", "content": self.system}, *prompt]
+        return prompt
 
-        row, turn = conversation.row, len(conversation.results)
-        settings = combine(self._settings, row.settings)
+    def _request(self, answer: Answer) -> Request:
+        row, turn = answer.row, len(answer.results)
+        prompt, settings = self.prompt(row, answer.results), combine(self.settings, row.settings)
+        if settings.setdefault("num_return_sequences", 1) > 1 and len(row.turns) > 1:
+            raise ValueError("n above 1 cannot be combined with several turns")
+        if not isinstance(prompt[0], dict) and (given := [name for name in _FOR_CHATS if settings.get(name)]):
+            raise ValueError(f"{given[0]} is for the chat template, which this prompt does not go through")
         if "seed" not in row.settings:
             settings["seed"] = derive_seed(settings.get("seed", 0), row.id)
         if turn:
             settings["seed"] = derive_seed(settings["seed"], turn)
-        return Request(conversation.prompt(self._chat), **settings)
+        return Request(prompt, **settings)

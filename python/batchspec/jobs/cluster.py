@@ -13,8 +13,7 @@ from batchspec.progress import Tokens
 from .answers import Answerer
 from .errors import JobError, first_line
 from .local_ray import local_cluster
-from .output import Record
-from .rows import Row
+from .records import Record, Row
 
 # A task's last rows leave its batch part empty, and a worker that dies loses its task.
 _BATCHES_PER_TASK = 16

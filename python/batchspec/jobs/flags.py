@@ -1,15 +1,21 @@
 """The command line's grammar. A flag that is not given stays None, so the decoder's own default applies."""
 
 import argparse
+import os
 import re
 from typing import Any
 
-from .settings import DEFAULT_MAX_NEW_TOKENS
+from .settings import DEFAULT_MAX_NEW_TOKENS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 
 DECODER_OPTIONS = (
     *("dtype", "device", "schedule", "layout", "batch_size", "window", "sort_by_length"),
     *("num_draft_tokens", "kv_budget", "backend", "exact", "compile"),
+    *("cuda_graphs", "prefix_sharing", "draft_quantization"),
+    *("revision", "cache_dir", "local_files_only", "trust_remote_code"),
+    *("attn_implementation", "experts_implementation"),
 )
+JSON_SETTINGS = ("json_schema", "tools", "chat_template_kwargs")  # each is JSON, or the name of a file of it
+_SWITCH = argparse.BooleanOptionalAction
 
 
 def parser() -> argparse.ArgumentParser:
@@ -19,10 +25,10 @@ def parser() -> argparse.ArgumentParser:
     )
     commands = root.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        usage = "%(prog)s --target NAME [--draft NAME|ngram] (--input FILE | --prompt TEXT) [options]"
+    def command(name: str, summary: str, drafts: str = "store") -> argparse.ArgumentParser:
+        usage = "%(prog)s --target NAME [--draft NAME|ngram|mtp] (--input FILE | --prompt TEXT) [options]"
         added = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
-        _decoder_flags(added.add_argument_group("decoder"))
+        _decoder_flags(added.add_argument_group("decoder"), drafts)
         _input_flags(added.add_argument_group("input"))
         return added
 
@@ -40,11 +46,12 @@ def parser() -> argparse.ArgumentParser:
     )
     ray.add_argument("--workers", type=_positive, metavar="N", help="default: one per GPU, or else per node")
 
-    compare = command("compare", "Measure speed and agreement beside transformers' greedy generate.")
+    compare = command("compare", "Measure each --draft beside no draft and transformers' generate.", "append")
     add = compare.add_argument_group("comparison").add_argument
     add("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
     add("--limit", type=_positive, default=32, metavar="N", help="use the first N rows (default: 32)")
     add("--repeats", type=_positive, default=1, metavar="N", help="report the median of N runs")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--json", action="store_true", help="print JSON")
 
     summary = "Say which layout, kernels and features a target and its draft get, and why."
@@ -53,10 +60,10 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _decoder_flags(group: Any) -> None:
+def _decoder_flags(group: Any, drafts: str = "store") -> None:
     add = group.add_argument
     add("--target", required=True, metavar="NAME", help="a model on the Hub, or its folder")
-    add("--draft", metavar="NAME|ngram", help="a smaller model, or ngram; without it, plain decoding")
+    add("--draft", action=drafts, metavar="NAME|ngram|mtp", help="a smaller model or a head; default: none")
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), help="default: the target's own")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--batch-size", type=_positive, metavar="N", help="rows per forward")
@@ -64,26 +71,39 @@ def _decoder_flags(group: Any) -> None:
     add("--schedule", choices=("exspec", "eqspec"), help="how rows are batched")
     add("--layout", choices=("auto", "aligned", "ragged"), help="of the KV cache")
     add("--window", type=_positive, metavar="N", help="rows that the scheduler chooses among")
-    add("--sort-by-length", action=argparse.BooleanOptionalAction, help="batch prompts of similar length")
+    add("--sort-by-length", action=_SWITCH, help="batch prompts of similar length")
     add("--kv-budget", type=_bytes, metavar="SIZE", help="memory for the KV cache, such as 8GiB")
     add("--backend", choices=("auto", "reference", "cpu", "triton", "cuda"), help="of the kernels")
     add("--exact", action="store_true", default=None, help="the same tokens whatever the batch and draft")
     add("--compile", action="store_true", default=None, help="slower to start, faster per round")
+    add("--cuda-graphs", action=_SWITCH, help="default: wherever they work")
+    add("--prefix-sharing", action=_SWITCH, help="feed what prompts have in common once (default: on)")
+    add("--draft-quantization", choices=("auto", "int8", "none"), help="of a draft model's weights")
+    add("--revision", metavar="REV", help="of the target on the Hub")
+    add("--cache-dir", type=os.path.abspath, metavar="DIR", help="for downloads")
+    add("--local-files-only", action="store_true", default=None, help="do not contact the Hub")
+    add("--trust-remote-code", action="store_true", default=None, help="run the code that a model brings")
+    add("--attn-implementation", metavar="NAME", help="as transformers takes it")
+    add("--experts-implementation", metavar="NAME", help="as transformers takes it")
 
 
 def _input_flags(group: Any) -> None:
     source = group.add_mutually_exclusive_group(required=True)
-    source.add_argument("--input", metavar="FILE", help="JSONL, JSON, CSV, TSV or text; - is standard input")
+    source.add_argument("--input", metavar="FILE", help="which may be gzipped; - is standard input")
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     add = group.add_argument
-    add("--format", choices=("jsonl", "json", "csv", "tsv", "text"), help="default: by name, then content")
+    add("--format", choices=("jsonl", "json", "csv", "tsv", "text", "parquet"), help="default: detected")
     add("--encoding", metavar="NAME", help="such as cp1252; UTF-8, UTF-16 and UTF-32 are detected")
     add("--prompt-field", metavar="NAME", help="default: prompt, messages or turns")
+    add("--template", metavar="TEXT", help='makes the prompt from columns, as in "Classify: {text}"')
+    add("--system", metavar="TEXT", help="the system message of each chat that has none")
     add("--raw", action="store_true", help="do not put text prompts in the chat template")
 
 
 def _output_flags(group: Any) -> None:
     group.add_argument("--output", default="-", metavar="FILE", help="default: - (standard output)")
+    group.add_argument("--output-format", choices=("jsonl", "openai"), default="jsonl", help="default: jsonl")
+    group.add_argument("--keep", action="append", metavar="COLUMN", help="copy it to the record; repeatable")
     existing = group.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="finish the rows that the output lacks")
     existing.add_argument("--overwrite", action="store_true", help="replace the output")
@@ -102,6 +122,21 @@ def _setting_flags(group: Any) -> None:
     add("--no-repeat-ngram-size", type=int, metavar="N")
     add("--stop", dest="stop_strings", action="append", metavar="TEXT", help="may be repeated")
     add("--seed", type=int, metavar="N", help="with a row's id, decides its samples (default: 0)")
+    add("--num-return-sequences", "--n", type=int, metavar="N", help=f"samples a row, up to {MAX_SAMPLES}")
+    add("--presence-penalty", type=float, metavar="P")
+    add("--frequency-penalty", type=float, metavar="P")
+    add("--json-schema", metavar="JSON|FILE", help="that answers obey")
+    add("--regex", metavar="PATTERN", help="that answers match")
+    add("--choices", action="extend", nargs="+", metavar="TEXT", help="the only answers allowed")
+    add("--tools", metavar="JSON|FILE", help="a list, for the chat template")
+    add("--chat-template-kwargs", metavar="JSON|FILE", help='such as {"enable_thinking": false}')
+    add("--continue-final-message", action=_SWITCH, help="default: if it is the assistant's")
+    add("--skip-special-tokens", action=_SWITCH, help="default: on")
+    add("--logprobs", action="store_true", default=None, help="record each new token's")
+    add(
+        "--top-logprobs", type=int, metavar="N", help=f"record the likeliest tokens, up to {MAX_TOP_LOGPROBS}"
+    )
+    add("--prompt-logprobs", action="store_true", default=None, help="record each prompt token's")
 
 
 def _positive(text: str) -> int:

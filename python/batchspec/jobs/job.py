@@ -1,23 +1,34 @@
 """One job from start to end: check, claim the output, load, decode what is missing."""
 
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from batchspec.progress import Tokens, bar
 
-from . import cluster, models
+from . import cluster, formats, models
 from .answers import Answerer
 from .errors import JobError
-from .output import Output, OutputFile, claim
+from .formats import openai
+from .output import Output, OutputFile, open_output
+from .records import JSONL
 from .rows import Reader
-from .settings import DEFAULT_MAX_NEW_TOKENS
+from .settings import DEFAULT_MAX_NEW_TOKENS, FIRST_ROW_SETTINGS
 from .source import Source, from_file, from_prompts
+
+OUTPUT_FORMATS = {"jsonl": JSONL, "openai": openai.RESULTS}
+_CONVERSIONS = {
+    ".parquet": "to_parquet({!r})",
+    ".csv": "to_csv({!r}, index=False)",
+    ".tsv": "to_csv({!r}, index=False, sep=chr(9))",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,9 @@ class Job:
     reader: Reader
     input: str | None
     prompts: list[str] | None
+    system: str | None = None
+    output_format: str = "jsonl"
+    setting_files: tuple[str, ...] = ()  # such as a schema's
 
     @contextmanager
     def source(self, spool: bool) -> Iterator[Source]:
@@ -43,21 +57,35 @@ class Job:
 
     def identify_models(self) -> str:
         """Fails early if either model cannot be found, and returns the target's version."""
-        version = models.identify(self.target)
-        if self.draft not in (None, "ngram", self.target):
-            models.identify(str(self.draft))
+        version = models.identify(self.target, self.options)
+        if self.draft not in (None, *models.DRAFT_KEYWORDS, self.target):
+            models.identify(str(self.draft), self.options | {"revision": None})
         return version
 
-    def load(self) -> Answerer:
-        return Answerer(models.load(self.target, self.draft, self.options), self.settings, self.raw)
+    def load(self, name: str = "") -> Answerer:
+        decoder, format = (
+            models.load(self.target, self.draft, self.options),
+            OUTPUT_FORMATS[self.output_format],
+        )
+        return Answerer(decoder, self.settings, self.raw, self.system, format, name or self.target)
 
     def describe(self, source: Source, target_version: str) -> dict[str, Any]:
-        """All that decides the answers. The draft, the batch size and the like decide only the speed."""
+        """All that decides the records. The draft, the batch size and the like decide only the speed."""
+        reader = self.reader
+        # Left out unless given, so that a job which began before they existed is still the same job.
+        optional = {
+            "system": self.system,
+            "template": reader.template and reader.template.text,
+            "keep": list(reader.keep) or None,
+            "output_format": None if self.output_format == "jsonl" else self.output_format,
+            "row_settings": None if reader.settings == FIRST_ROW_SETTINGS else reader.settings,
+            **{name: self.options.get(name) for name in ("attn_implementation", "experts_implementation")},
+        }
         return {
             "input": source.digest,
-            "input_format": self.reader.format or Path(self.input or "").suffix.lower(),
-            "encoding": self.reader.encoding,
-            "prompt_field": list(self.reader.prompt_fields),
+            "input_format": reader.format or formats.suffix(self.input or ""),
+            "encoding": reader.encoding,
+            "prompt_field": list(reader.prompt_fields),
             "target": target_version,
             "dtype": self.options.get("dtype", "auto"),
             "exact": self.options.get("exact", False),
@@ -65,44 +93,52 @@ class Job:
             "max_new_tokens": DEFAULT_MAX_NEW_TOKENS,
             "seed": 0,
             **self.settings,
+            **{name: value for name, value in optional.items() if value is not None},
         }
 
 
 def run(
     job: Job, path: str, *, resume: bool, overwrite: bool, quiet: bool, ray: str | None, workers: int | None
 ) -> Output:
-    to_file = path != "-" and (os.path.isfile(path) or not os.path.exists(path))
-    if resume and not to_file:
-        raise JobError("--resume needs --output to name a file")
-    if to_file and job.input and _same_file(job.input, path):
-        raise JobError("the input and the output are the same file")
+    format = OUTPUT_FORMATS[job.output_format]
+    if taken := [name for name in job.reader.keep if name in format.fields]:
+        raise JobError(
+            f"--keep {taken[0]}: a record has that field; --keep {taken[0].title()} copies it beside"
+        )
+    inputs = [*filter(None, [job.input]), *job.setting_files]
+    inputs += [str(file) for name in (job.target, job.draft) if name for file in models.files(Path(name))]
     with ExitStack() as stack:
-        output = _open_output(stack, path, to_file, may_exist=resume or overwrite)
+        output = stack.enter_context(open_output(path, format.outcome, inputs, resume, overwrite))
+        _warn_of_name(path)
         # Standard output carries records alone, whatever a library prints.
         stack.enter_context(redirect_stdout(sys.stderr))
-        source = stack.enter_context(job.source(spool=to_file))
-        _note_ignored(job.reader)
+        if output.earlier is not None:  # a field that the first rows ignored stays ignored
+            job.reader.settings = tuple(output.earlier.get("row_settings", FIRST_ROW_SETTINGS))
+        source = stack.enter_context(job.source(spool=isinstance(output, OutputFile)))
+        if source.num_rows is not None:
+            _review_fields(job.reader)
         target_version = job.identify_models()
         if isinstance(output, OutputFile):
-            output.prepare(job.describe(source, target_version), source.num_rows or 0, resume)
+            output.prepare(job.describe(source, target_version), source.num_rows or 0)
         missing = (row for row in source.rows if row.number not in output)
         if output.num_rows == source.num_rows:
             print(f"all {output.num_rows:,} rows were already written", file=sys.stderr)
         elif ray is None:
             answerer = job.load()
             with _report(output, source.num_rows, lambda: Tokens.of(answerer.decoder.stats), quiet):
-                answerer.answer(missing, output.write)
+                answerer.answer(missing, output.write, source.ready)
         else:
             stack.enter_context(cluster.connect(ray, workers, job.options.get("device")))
             # A worker's working directory need not be ours.
-            job = replace(job, target=_absolute(job.target), draft=job.draft and _absolute(job.draft))
-            pool = cluster.Cluster(job.load, job.options, workers)
+            moved = replace(job, target=_absolute(job.target), draft=job.draft and _absolute(job.draft))
+            moved = replace(moved, reader=Reader(), prompts=None)  # they get rows that are already read
+            pool = cluster.Cluster(partial(moved.load, job.target), job.options, workers)
             with _report(output, source.num_rows, lambda: pool.tokens, quiet):
                 pool.answer(missing, output.write, source.num_rows and source.num_rows - output.num_rows)
         if source.num_rows is None:
-            _note_ignored(job.reader)
             if not output.num_rows:
                 raise JobError("the input has no rows")
+            _review_fields(job.reader)
     return output
 
 
@@ -112,38 +148,34 @@ def _report(output: Output, total: int | None, tokens: Callable[[], Tokens], qui
     with bar(lambda: output.num_rows, total, tokens, quiet):
         yield
     if not quiet:
-        seconds, rows = time.monotonic() - start, output.num_rows - earlier
+        seconds, rows, counts = time.monotonic() - start, output.num_rows - earlier, tokens()
+        cached = f", {counts.cached / counts.prompt:.0%} of prompt tokens cached" if counts.prompt else ""
         print(
             f"{rows:,} row{'s' * (rows != 1)}{f' (and {earlier:,} before)' if earlier else ''}, "
-            f"{tokens().generated:,} tokens in {seconds:,.1f} s: {tokens().rates(seconds)}",
+            f"{counts.generated:,} tokens in {seconds:,.1f} s: {counts.rates(seconds)}{cached}",
             file=sys.stderr,
         )
 
 
 def _absolute(name: str) -> str:
-    return os.path.abspath(name) if name != "ngram" and os.path.isdir(name) else name
+    return os.path.abspath(name) if name not in models.DRAFT_KEYWORDS and os.path.isdir(name) else name
 
 
-def _open_output(stack: ExitStack, path: str, to_file: bool, may_exist: bool) -> Output:
-    if path == "-":
-        return Output(sys.stdout.buffer)
-    try:
-        if to_file:
-            return stack.enter_context(claim(Path(path), may_exist))
-        return Output(stack.enter_context(open(path, "wb", buffering=0)))
-    except OSError as error:
-        raise JobError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _same_file(input: str, output: str) -> bool:
-    try:
-        return os.path.samestat(
-            os.fstat(sys.stdin.fileno()) if input == "-" else os.stat(input), os.stat(output)
-        )
-    except OSError:
-        return False
-
-
-def _note_ignored(reader: Reader) -> None:
+def _review_fields(reader: Reader) -> None:
+    if reader.unseen:
+        raise JobError(f"no row has the field {min(reader.unseen)}, which --keep or --template names")
     if reader.ignored:
         print(f"note: these fields are not used: {', '.join(sorted(reader.ignored))}", file=sys.stderr)
+
+
+def _warn_of_name(path: str) -> None:
+    suffix = Path(path).suffix
+    if conversion := _CONVERSIONS.get(suffix.lower()):
+        table = f"pandas.DataFrame(map(json.loads, open({path!r}, 'rb')))"
+        converted = str(Path(path).with_suffix(f".converted{suffix}"))
+        code = f"import json, pandas; {table}.{conversion.format(converted)}"
+        command = "python -c " + (shlex.quote(code) if set(code) & set('"$`!\\') else f'"{code}"')
+        print(
+            f"warning: {path} will hold JSONL, whatever its name. This converts it:\n{command}",
+            file=sys.stderr,
+        )

@@ -12,6 +12,7 @@ from .errors import JobError, first_line
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder
 
+DRAFT_KEYWORDS = ("ngram", "mtp")
 _MODEL_FILES = (
     *("*config.json", "*.safetensors", "*.bin"),
     *("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "*.model", "chat_template.*"),
@@ -20,7 +21,7 @@ _BLOCK_BYTES = 2**14
 _BLOCKS = 2**12
 
 
-def identify(name: str) -> str:
+def identify(name: str, options: Mapping[str, Any]) -> str:
     """What tells this version of a model from another: a digest of its folder, or its commit on the Hub."""
     folder = Path(name)
     if folder.is_dir():
@@ -29,7 +30,7 @@ def identify(name: str) -> str:
         return _digest(folder)
     if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise JobError(f"{name} is not a folder")
-    return _commit(name)
+    return _commit(name, options)
 
 
 def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
@@ -45,10 +46,14 @@ def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
         raise JobError(f"cannot load the decoder: {first_line(error)}") from error
 
 
+def files(folder: Path) -> list[Path]:
+    return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
+
+
 def _digest(folder: Path) -> str:
     """Files up to 64 MiB are read whole. Of larger ones that much is sampled, evenly."""
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}):
+    for path in files(folder):
         size = path.stat().st_size
         digest.update(f"{path.name!a} {size}".encode())
         with path.open("rb") as file:
@@ -58,28 +63,34 @@ def _digest(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _commit(name: str) -> str:
+def _commit(name: str, options: Mapping[str, Any]) -> str:
     from huggingface_hub import errors, hf_hub_download, logging, try_to_load_from_cache
 
+    place: dict[str, Any] = {option: options.get(option) for option in ("revision", "cache_dir")}
+    offline = options.get("local_files_only", False)
     # Without a network the library retries for a while, with two warnings each time.
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
         for file in ("config.json", "adapter_config.json"):
             try:
-                return Path(hf_hub_download(name, file)).parent.name
+                return Path(hf_hub_download(name, file, local_files_only=offline, **place)).parent.name
             except errors.RemoteEntryNotFoundError:
                 continue
         reason = "has no config.json, so transformers cannot load it"
+    except errors.RevisionNotFoundError:
+        reason = f"has no revision {place['revision']}"
     except errors.GatedRepoError:
         reason = "is gated; ask for access on its Hub page, then run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         reason = "is neither a folder nor a model on the Hub; if it is private, run `hf auth login`"
     # Network faults arrive as the types of whichever HTTP client this release of the library uses.
     except Exception:
-        if isinstance(cached := try_to_load_from_cache(name, "adapter_config.json"), str):
+        if isinstance(cached := try_to_load_from_cache(name, "adapter_config.json", **place), str):
             return Path(cached).parent.name
-        reason = "is not a folder or in the local cache, and the Hub cannot be reached"
+        reason = "is not a folder or in the local cache" + (
+            "" if offline else ", and the Hub cannot be reached"
+        )
     finally:
         logging.set_verbosity(verbosity)
     raise JobError(f"{name} {reason}")

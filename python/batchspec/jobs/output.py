@@ -1,29 +1,33 @@
-"""Output format 1: a record per line, and beside the file a description of the job that wrote it."""
+"""Where records go: one per line, and beside a file the description of the job that wrote it."""
 
 import fcntl
 import json
 import os
+import stat
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 from .errors import JobError
+from .records import Record
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
-Record = dict[str, Any]
+Outcome = Callable[[Record], tuple[int, bool]]
 
 
 class Output:
     """Records on a stream, such as standard output."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+    def __init__(self, stream: IO[bytes], outcome: Outcome) -> None:
+        self._stream, self._outcome = stream, outcome
+        self.earlier: dict[str, Any] | None = None  # the description of the job that is being resumed
         self._finished = bytearray()  # indexed by row number
         self.num_rows = 0
         self.num_errors = 0
@@ -41,30 +45,38 @@ class Output:
         self._note(record)
 
     def _note(self, record: Record) -> None:
-        row = record["row"]
+        row, failed = self._outcome(record)
         self._finished.extend(bytes(max(0, row + 1 - len(self._finished))))
         self._finished[row] = 1
         self.num_rows += 1
-        self.num_errors += record["finish_reason"] == "error"
+        self.num_errors += failed
 
 
 class OutputFile(Output):
     """Records in a locked file. Nothing in it changes until the first record is written."""
 
-    def __init__(self, stream: IO[bytes], path: Path) -> None:
-        super().__init__(stream)
+    def __init__(self, stream: IO[bytes], outcome: Outcome, path: Path, resume: bool) -> None:
+        super().__init__(stream, outcome)
         self._path = path
-        self._job_path = path.with_name(path.name + ".job")
+        self._job_path = Path(f"{path}.job")
         self._job: dict[str, Any] = {}
         self._kept_bytes = 0
         self._synced_at = time.monotonic()
         self._started = False
+        if resume and os.fstat(stream.fileno()).st_size:
+            try:
+                self.earlier = dict(json.loads(self._job_path.read_bytes()))
+            except (OSError, ValueError, TypeError):
+                raise JobError(
+                    f"cannot resume: {self._job_path}, which describes the job, is missing or damaged; "
+                    "--overwrite starts again"
+                ) from None
 
-    def prepare(self, job: dict[str, Any], num_rows: int, resume: bool) -> None:
-        """`job` holds all that decides the answers, and a resumed job must have the same."""
+    def prepare(self, job: dict[str, Any], num_rows: int) -> None:
+        """`job` holds all that decides the records, and a resumed job must have the same."""
         self._job = {"format_version": FORMAT_VERSION, **job}
-        if resume and os.fstat(self._stream.fileno()).st_size:
-            self._check_same_job()
+        if self.earlier is not None:
+            self._check_same_job(self.earlier)
             self._read_finished(num_rows)
 
     def write(self, record: Record) -> None:
@@ -90,18 +102,13 @@ class OutputFile(Output):
         os.fsync(self._stream.fileno())
         self._synced_at = time.monotonic()
 
-    def _check_same_job(self) -> None:
-        try:
-            before = dict(json.loads(self._job_path.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise JobError(
-                f"cannot resume: {self._job_path}, which describes the job, is missing or damaged; "
-                "--overwrite starts again"
-            ) from None
+    def _check_same_job(self, before: dict[str, Any]) -> None:
         changes = [
-            f"{name} was {before.get(name, 'not set')} and is now {self._job.get(name, 'not set')}"
+            f"{name} was {before.get(name, 'not set')!s:.100} "
+            f"and is now {self._job.get(name, 'not set')!s:.100}"
             for name in sorted(before.keys() | self._job.keys())
-            if before.get(name) != self._job.get(name)
+            # As text, since the order of a schema's properties is that of the answers.
+            if json.dumps(before.get(name)) != json.dumps(self._job.get(name))
         ]
         if changes:
             raise JobError(
@@ -116,7 +123,7 @@ class OutputFile(Output):
                     break
                 try:
                     record = json.loads(line)
-                    if not 1 <= record["row"] <= num_rows or record["row"] in self:
+                    if not 1 <= (row := self._outcome(record)[0]) <= num_rows or row in self:
                         raise ValueError
                     self._note(record)
                 except (ValueError, KeyError, TypeError):
@@ -130,10 +137,50 @@ class OutputFile(Output):
 
 
 @contextmanager
-def claim(path: Path, may_exist: bool) -> Iterator[OutputFile]:
+def open_output(
+    path: str, outcome: Outcome, inputs: list[str], resume: bool, overwrite: bool
+) -> Iterator[Output]:
+    file = Path(path)  # which drops a final slash, so every check must be of this name
+    to_file = path != "-" and (file.is_file() or not file.exists())
+    if resume and not to_file:
+        raise JobError("--resume needs --output to name a file")
+    read = {_identity(name, sys.stdin) for name in inputs} - {None}
+    if _identity(file if to_file else path, sys.stdout) in read:
+        raise JobError("the input and the output are the same file")
+    if to_file and _identity(f"{file}.job", sys.stdout) in read:
+        raise JobError(f"the input and {file}.job, which would describe the job, are the same file")
+    if to_file:
+        with _claim(file, may_exist=resume or overwrite) as stream:
+            output = OutputFile(stream, outcome, file, resume)
+            yield output
+            output.start()
+            output.sync()
+    else:
+        with nullcontext(sys.stdout.buffer) if path == "-" else _open(path, "wb") as stream:
+            yield Output(stream, outcome)
+
+
+def _identity(name: str | Path, standard: IO[str]) -> tuple[int, int] | None:
+    """The same for every name of a file. A terminal has none, since it may be both read and written."""
+    try:
+        status = os.stat(standard.fileno() if name == "-" else name)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def _open(path: Path | str, mode: str) -> IO[bytes]:
+    try:
+        return open(path, mode, buffering=0)
+    except OSError as error:
+        raise JobError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _claim(path: Path, may_exist: bool) -> Iterator[IO[bytes]]:
     """Locks the file. The system drops the lock with the process, so a killed job leaves none behind."""
     existed = path.exists()
-    with open(path, "a+b", buffering=0) as stream:
+    with _open(path, "a+b") as stream:
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A job that failed to start may have removed the file between our opening and locking it.
@@ -143,12 +190,9 @@ def claim(path: Path, may_exist: bool) -> Iterator[OutputFile]:
             raise JobError(f"another job is writing {path}") from None
         if (existed or path.stat().st_size) and not may_exist:
             raise JobError(f"{path} exists; --resume continues it and --overwrite replaces it")
-        output = OutputFile(stream, path)
         try:
-            yield output
+            yield stream
         except BaseException:
             if not existed and not os.fstat(stream.fileno()).st_size:
                 path.resolve().unlink(missing_ok=True)
             raise
-        output.start()
-        output.sync()

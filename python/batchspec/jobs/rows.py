@@ -1,49 +1,56 @@
 """Input of any format as a stream of checked rows."""
 
+import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import IO, Any
 
 from . import formats
 from .errors import JobError
+from .formats import openai
 from .formats.jsonl import parse, unique
 from .formats.table import field_name
-from .settings import SETTINGS, parse_setting
+from .records import Row
+from .settings import ROW_SETTINGS, parse_settings
+from .template import Template
 
 PROMPT_FIELDS = ("prompt", "messages", "turns")
 _MAX_IGNORED_NAMES = 20
 
 
-@dataclass
-class Row:
-    number: int
-    id: int | str
-    line: int | None = None
-    # One string per turn, or a single list of chat messages or token ids.
-    turns: list[Any] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
-    error: str | None = None
-
-
 class Reader:
-    """Reads rows, and notes in `ignored` the names of the fields that it had no use for."""
+    """Reads rows. It notes the fields that it had no use for, and the columns that no row has had yet."""
 
     def __init__(
-        self, format: str | None = None, encoding: str | None = None, prompt_field: str | None = None
+        self,
+        format: str | None = None,
+        encoding: str | None = None,
+        prompt_field: str | None = None,
+        template: str | None = None,
+        keep: Sequence[str] = (),
     ) -> None:
+        if prompt_field and template is not None:
+            raise JobError("the prompt comes from --prompt-field or from --template, not both")
         self.format = format
         self.encoding = encoding
-        self.prompt_fields = (field_name(prompt_field),) if prompt_field else PROMPT_FIELDS
+        self.template = None if template is None else Template(template)
+        self.keep = {name: field_name(name) for name in keep}
+        self.settings: Sequence[str] = ROW_SETTINGS
+        columns = self.template.columns if self.template else ()
+        self.prompt_fields = columns or ((field_name(prompt_field),) if prompt_field else PROMPT_FIELDS)
         self.ignored: set[str] = set()
+        self.unseen = {*columns, *self.keep.values()}
 
     def read(self, stream: IO[bytes], name: str) -> Iterator[Row]:
         ids: set[str] = set()
-        others = None if self.prompt_fields != PROMPT_FIELDS else ("id", *SETTINGS)
+        # A line of text can fill a template of one column.
+        required = len(self.prompt_fields) > 1 if self.template else self.prompt_fields != PROMPT_FIELDS
+        columns = formats.Columns(self.prompt_fields, ("id", *self.settings, *self.keep.values()), required)
         try:
-            entries = formats.read(stream, name, self.format, self.encoding, self.prompt_fields, others)
-            for number, (line, value) in enumerate(entries, 1):
+            for number, (line, value) in enumerate(
+                formats.read(stream, name, self.format, self.encoding, columns), 1
+            ):
                 row = self.row(number, value, line)
                 if str(row.id) in ids:
                     row.error = row.error or f"duplicate id {row.id!r:.80}"
@@ -53,15 +60,28 @@ class Reader:
             raise JobError(f"{name}: {error}") from None
 
     def row(self, number: int, value: Any, line: int | None = None) -> Row:
-        row = Row(number, number, line)
+        row = Row(number, number, line, kept=dict.fromkeys(self.keep))
         try:
             fields = self._fields(value)
-            row.id = _identifier(fields.pop("id", number))
-            row.turns = self._turns(fields)
-            row.settings = {name: parse_setting(name, fields[name]) for name in SETTINGS if name in fields}
+            self.unseen.difference_update(fields)
+            if self.keep:  # JSON has no NaN
+                kept = json.dumps({name: fields.get(column) for name, column in self.keep.items()})
+                row.kept = json.loads(kept, parse_constant=lambda _: None)
+            if self._is_request(fields):
+                row.id = id_ if isinstance(id_ := fields["custom_id"], str) else _identifier(id_)
+                body = openai.unpack(fields, ROW_SETTINGS)
+                row.turns, row.settings, row.raw = self._turns(body), parse_settings(body), "prompt" in body
+                used: Sequence[str] = openai.FIELDS
+            else:
+                row.id = number if _is_empty(fields.get("id")) else _identifier(fields["id"])
+                row.turns = [self.template.fill(fields)] if self.template else self._turns(fields)
+                given = {name: item for name, item in fields.items() if self._has_value(name, item)}
+                row.settings = parse_settings(given, self.settings)
+                used = ("id", *self.settings, *self.prompt_fields)
             _check_text([row.id, row.turns, row.settings])
-            unused = (name[:40] for name in fields if name not in SETTINGS and name not in self.prompt_fields)
-            self.ignored.update(islice(unused, _MAX_IGNORED_NAMES - len(self.ignored)))
+            unused = fields.keys() - used - {*self.keep.values()}
+            filled = (name[:40] for name in unused if not _is_empty(fields[name]))
+            self.ignored.update(islice(filled, _MAX_IGNORED_NAMES - len(self.ignored)))
         except ValueError as error:
             row.error = str(error)
         except RecursionError:
@@ -69,19 +89,22 @@ class Reader:
         return row
 
     def _fields(self, value: Any) -> dict[str, Any]:
-        """The fields that have a value, under their plain names."""
         if isinstance(value, ValueError):
             raise value
         if isinstance(value, str):
             return {self.prompt_fields[0]: value}
         if not isinstance(value, dict):
             raise ValueError(f"a row must be an object or a string, not {value!r:.40}")
-        return {
-            name: item
-            for name, item in unique([(field_name(key), item) for key, item in value.items()]).items()
-            if name in self.prompt_fields
-            or (item not in (None, "") if name == "stop_strings" else not _is_empty(item))
-        }
+        return unique([(field_name(key), item) for key, item in value.items()])
+
+    def _is_request(self, fields: dict[str, Any]) -> bool:
+        has_prompt = self.prompt_fields != PROMPT_FIELDS or any(map(fields.get, PROMPT_FIELDS))
+        return not has_prompt and "custom_id" in fields and "body" in fields
+
+    def _has_value(self, name: str, value: Any) -> bool:
+        """Whether a field can be a setting. A stop string may be all spaces."""
+        blank = value in (None, "") if name in ("stop_strings", "stop") else _is_empty(value)
+        return not blank and name not in self.prompt_fields
 
     def _turns(self, fields: dict[str, Any]) -> list[Any]:
         if not fields.keys() & self.prompt_fields:

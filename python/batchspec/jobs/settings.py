@@ -3,12 +3,15 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .formats.jsonl import parse
 
 DEFAULT_MAX_NEW_TOKENS = 256
+MAX_SAMPLES = 128
+MAX_TOP_LOGPROBS = 20
+_GRAMMARS = ("json_schema", "regex", "choices")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -49,6 +52,42 @@ def _strings(value: Any) -> list[str]:
     raise ValueError("a string or a JSON list of strings")
 
 
+def _between(lowest: int, highest: int) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        if not lowest <= (number := _integer(value)) <= highest:
+            raise ValueError(f"from {lowest} to {highest}")
+        return number
+
+    return read
+
+
+def _json(kind: Any, description: str) -> Callable[[Any], Any]:
+    """A table holds such a value as JSON text."""
+
+    def read(value: Any) -> Any:
+        value = parse(0, value).value if isinstance(value, str) and kind is not str else value
+        if not isinstance(value, kind):
+            raise ValueError(description)
+        return value
+
+    return read
+
+
+_object = _json(dict, "a JSON object")
+
+
+def _response_format(value: Any) -> Any:
+    """OpenAI's way to give a schema."""
+    match _object(value):
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise ValueError('of type "text", "json_object", or "json_schema" with a schema')
+
+
 SETTINGS: Mapping[str, Callable[[Any], Any]] = {
     "max_new_tokens": _integer,
     "min_new_tokens": _integer,
@@ -61,23 +100,53 @@ SETTINGS: Mapping[str, Callable[[Any], Any]] = {
     "no_repeat_ngram_size": _integer,
     "stop_strings": _strings,
     "seed": _integer,
+    "num_return_sequences": _between(1, MAX_SAMPLES),
+    "presence_penalty": _number,
+    "frequency_penalty": _number,
+    "json_schema": _json(dict | type, "a JSON object"),  # a Ray stage may be given a Pydantic class
+    "regex": _json(str, "a string"),
+    "choices": _json(list | tuple, "a JSON list of strings"),
+    "tools": _json(list | tuple, "a JSON list"),
+    "chat_template_kwargs": _object,
+    "continue_final_message": _boolean,
+    "skip_special_tokens": _boolean,
+    "logprobs": _boolean,
+    "top_logprobs": _between(0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": _boolean,
 }
+OPENAI_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "stop": "stop_strings",
+    "n": "num_return_sequences",
+    "response_format": "json_schema",
+}
+ROW_SETTINGS = (*SETTINGS, *OPENAI_NAMES)
+# All that rows could set when a job's description did not yet list them.
+FIRST_ROW_SETTINGS = ROW_SETTINGS[: ROW_SETTINGS.index("seed") + 1]
 
 
-def parse_setting(name: str, value: Any) -> Any:
-    try:
-        return SETTINGS[name](value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be {error}, not {value!r:.40}") from None
+def parse_settings(fields: Mapping[str, Any], names: Collection[str] = ROW_SETTINGS) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in filter(names.__contains__, fields):
+        setting = OPENAI_NAMES.get(name, name)
+        try:
+            value = (_response_format if name == "response_format" else SETTINGS[setting])(fields[name])
+        except ValueError as error:
+            raise ValueError(f"{name} must be {error}, not {fields[name]!r:.40}") from None
+        if settings.setdefault(setting, value) != value:
+            raise ValueError(f"{name} disagrees with another field that sets {setting}")
+    return settings
 
 
 def combine(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """A row's settings over the job's. Any sampling setting turns sampling on, and temperature 0 off."""
-    settings = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **common, **own}
+    replaced = dict.fromkeys(_GRAMMARS if own.keys() & _GRAMMARS else ())
+    settings = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **common, **replaced, **own}
     for level in (common, own):
         if "do_sample" in level:
             settings["do_sample"] = level["do_sample"]
-        elif any(name in level for name in _SAMPLING):
+        elif any(name in level for name in _SAMPLING) or level.get("num_return_sequences", 1) > 1:
             settings["do_sample"] = True
     if settings.get("temperature") == 0 or settings.get("do_sample") is False:
         return {name: value for name, value in settings.items() if name not in _SAMPLING} | {

@@ -2,16 +2,21 @@
 
 import hashlib
 import os
+import queue
 import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, NamedTuple
 
 from .errors import JobError
-from .rows import Reader, Row
+from .records import Row
+from .rows import Reader
+
+_ROWS_AHEAD = 64
 
 
 class Source(NamedTuple):
@@ -19,11 +24,12 @@ class Source(NamedTuple):
     # Neither is known of a pipe that is read only once.
     num_rows: int | None = None
     digest: str | None = None
+    ready: Callable[[], bool] = lambda: True  # whether the next row can be had without waiting
 
 
 def from_prompts(prompts: list[str], reader: Reader) -> Source:
-    rows = (reader.row(number, prompt) for number, prompt in enumerate(prompts, 1))
-    return Source(rows, len(prompts), hashlib.sha256(ascii(prompts).encode()).hexdigest()[:16])
+    rows = [reader.row(number, prompt) for number, prompt in enumerate(prompts, 1)]
+    return Source(iter(rows), len(prompts), hashlib.sha256(ascii(prompts).encode()).hexdigest()[:16])
 
 
 @contextmanager
@@ -40,7 +46,7 @@ def from_file(path: str, reader: Reader, spool: bool) -> Iterator[Source]:
             raise JobError(f"cannot read {path}: {error.strerror}") from None
         if path == "-" or not stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
             if not spool:
-                yield Source(reader.read(stream, name))
+                yield Source(reader.read(stream, name)) if stream.seekable() else _live(stream, reader, name)
                 return
             pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, stream)
@@ -66,6 +72,31 @@ def from_file(path: str, reader: Reader, spool: bool) -> Iterator[Source]:
                 raise JobError(f"{name} changed while the job was reading it")
 
         yield Source(rows(), num_rows, digest.hexdigest()[:16])
+
+
+def _live(pipe: IO[bytes], reader: Reader, name: str) -> Source:
+    """A thread waits on the pipe, so that the rows which have come are decoded meanwhile."""
+    arrived: queue.Queue[Row | Exception | None] = queue.Queue(_ROWS_AHEAD)
+    # Its own descriptor: closing a stream, as Python does at exit, would wait for the thread's read.
+    descriptor = os.dup(pipe.fileno())
+
+    def read() -> None:
+        try:
+            with open(descriptor, "rb", buffering=2**16) as stream:
+                for row in reader.read(stream, name):
+                    arrived.put(row)
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    def rows() -> Iterator[Row]:
+        for item in iter(arrived.get, None):
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    threading.Thread(target=read, daemon=True).start()
+    return Source(rows(), ready=lambda: not arrived.empty())
 
 
 def _stamp(stream: IO[bytes]) -> tuple[int, int]:

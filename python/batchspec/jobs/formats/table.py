@@ -58,7 +58,7 @@ def _find_header(lines: Lines, wanted: Collection[str]) -> tuple[int, list[str],
         first = first or f"line {line} is {text.strip()[:80]!r}"
     raise JobError(
         f"no column named {' or '.join(wanted)} in the first {HEADER_SEARCH_LINES} lines ({first}); "
-        "name the column with --prompt-field, or use --format text for a prompt per line"
+        "name the column with --prompt-field or --template, or use --format text for a prompt per line"
     )
 
 
