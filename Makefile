@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+TORCH := $(shell grep -o -m 1 "torch==[0-9.]*" pyproject.toml)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-oldest families lint gpu-check
@@ -34,12 +35,21 @@ gpu-check:
 	$(PYTHON) -m bench.gpu_check --output build/gpu_check.json $(ARGS)
 
 $(VENV)/.pip:
+	@echo "== Making $(VENV)"
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q "pip>=25.1"
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.pip
-	$(BIN)/python -m pip install -q --group $*
+# The usual build of torch brings several GB of CUDA libraries, which a machine without a GPU cannot use.
+$(VENV)/.torch: $(VENV)/.pip
+	@echo "== Choosing a build of torch"
+	@nvidia-smi -L 2>/dev/null || $(BIN)/python -m pip install "$(TORCH)+cpu" \
+		|| echo "pip's indexes offer no CPU build, so the usual one follows. PIP_EXTRA_INDEX_URL adds an index."
+	touch $@
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+	@echo "== Installing the packages of the $* group"
+	$(BIN)/python -m pip install --group $*
 	touch $@
 
 $(VENV)/.oldest: pyproject.toml $(VENV)/.pip
@@ -48,5 +58,6 @@ $(VENV)/.oldest: pyproject.toml $(VENV)/.pip
 	touch $@
 
 $(VENV)/.built: $(VENV)/.demo $(NATIVE)
-	$(BIN)/python -m pip install -q --editable .
+	@echo "== Compiling the kernels, which takes a few minutes"
+	$(BIN)/python -m pip install --editable .
 	touch $@

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import batchspec
-from batchspec.compare import compare
+from batchspec.jobs.compare import Ranking
 
 PROMPTS = [
     "Write a Python function that checks whether a number is prime.",
@@ -24,15 +24,26 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--max-new-tokens", type=int, default=48)
     args = parser.parse_args(argv)
 
+    print(f"Loading {args.target} and {args.draft}; the first run downloads them.", flush=True)
     decoder = batchspec.Decoder.from_pretrained(
         args.target, args.draft, dtype=getattr(torch, args.dtype), device=args.device, batch_size=len(PROMPTS)
     )
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
-    print(f"Decoding with batchspec and with generate, on {args.device} in {args.dtype} ...", flush=True)
-    comparison = compare(decoder, chats if decoder.tokenizer.chat_template else PROMPTS, args.max_new_tokens)
-    for prompt, text in zip(PROMPTS, comparison.texts, strict=True):
-        print(f"\n> {prompt}\n{text}")
-    print(f"\n{comparison.report()}")
+    prompts = chats if decoder.tokenizer.chat_template else PROMPTS
+
+    print(f"Decoding on {args.device} in {args.dtype}.", flush=True)
+    results = decoder.generate(prompts, max_new_tokens=args.max_new_tokens, do_sample=False, progress=True)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        print(f"\n> {prompt}\n{result.text}")
+
+    ranking = Ranking(args.max_new_tokens)
+    print("\nTiming generate, and batchspec without a draft ...", flush=True)
+    ranking.add(
+        None, batchspec.Decoder(decoder.target, None, decoder.tokenizer, batch_size=len(PROMPTS)), prompts
+    )
+    print("Timing batchspec with the draft ...", flush=True)
+    ranking.add(args.draft, decoder, prompts)
+    print(f"\n{ranking.report()}")
 
 
 if __name__ == "__main__":
