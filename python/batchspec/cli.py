@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .jobs import flags
+from .jobs import flags, models
 from .jobs.errors import JobError, first_line
 from .jobs.job import Job, run
 from .jobs.records import Answer
@@ -83,7 +83,7 @@ def _compare(args: Namespace) -> int:
 
 
 def _check(args: Namespace) -> int:
-    job = Job(args.target, args.draft, _given(args, flags.DECODER_OPTIONS), {}, False, Reader(), None, None)
+    job = Job(args.target, args.draft, _options(args), {}, False, Reader(), None, None)
     job.identify_models()
     decoder = models.load(job.target, job.draft, job.options)
 
