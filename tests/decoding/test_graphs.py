@@ -159,6 +159,7 @@ def test_changes_to_the_model_between_calls(bench, layout):
     check()
     with model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: -9 * out):
         check(replays=False)
+    model(torch.tensor([[3]], device=bench.device), output_hidden_states=True)  # it leaves idle hooks
     config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_alpha=64)
     adapted = get_peft_model(model, config)
     adapted.add_adapter("other", config)

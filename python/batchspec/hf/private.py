@@ -53,3 +53,8 @@ def is_stateful(model: Any) -> bool:
 def has_hub_kernel(module: Any) -> bool:
     """Whether its `forward` is one that transformers took from the Hub, in place of its own."""
     return "_kernel_repo" in vars(module)
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """One forward with `output_hidden_states` leaves these for good. They act only in another such."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook"

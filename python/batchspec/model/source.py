@@ -32,7 +32,7 @@ from batchspec.model.packed import RAGGED, PackedForward
 from batchspec.model.runner import Forward, Runner
 from batchspec.model.survey import check_adapters, survey, survey_attention, unwrap
 from batchspec.model.trial import LayoutTrial, refusing
-from batchspec.model.workspace import Workspace, fingerprint, has_hooks
+from batchspec.model.workspace import Workspace, fingerprint, hooks
 from batchspec.stats import Meter
 from specdec_kernels.backends import FAMILIES, load, select
 
@@ -90,7 +90,7 @@ class Model:
     def why_not_graphs(self, facts: ModelFacts) -> str | None:
         """Raises instead, if graphs were asked for."""
         reason = facts.why_not_graphs or self._needs_python(facts)
-        if not reason and has_hooks(self.module):
+        if not reason and not all(map(private.is_idle_hook, hooks(self.module))):
             reason = "it has hooks, and a graph runs no Python"
         if reason and self.cuda_graphs is True:
             raise UnsupportedModelError(f"cuda_graphs=True cannot serve the {self.name}: {reason}")
@@ -101,8 +101,8 @@ class Model:
         facts = self.facts()
         ragged = not self.why_not_ragged(facts)
         replays = not self.why_not_graphs(facts) and self.name not in workspace.failures
-        compiles = self.compile and ragged and not facts.states and not has_hooks(self.module)
-        if self.compile and ragged and has_hooks(self.module):
+        compiles = self.compile and ragged and not facts.states and not hooks(self.module)
+        if self.compile and ragged and hooks(self.module):
             warnings.warn(f"{type(self.module).__name__} runs uncompiled while it has hooks", stacklevel=5)
         make = functools.partial(self._forward, facts, ragged, compiles)
         if replays or compiles:
@@ -132,8 +132,10 @@ class Model:
             return "it is tensor-parallel"
         if autocast_dtypes():
             return "autocast is on"
-        replaced = (name for name, part in self.module.named_modules() if name and "forward" in vars(part))
-        return next((f"the forward of {name} has been replaced" for name in replaced), None)
+        for name, part in self.module.named_modules():
+            if name and "forward" in vars(part) and not private.has_hub_kernel(part):
+                return f"the forward of {name} has been replaced"
+        return None
 
     def _cache(self, facts: ModelFacts, ragged: bool, memory: Memory, meter: Meter, pad: Any) -> KVCache:
         common = facts, memory, meter, self.prefix_sharing, pad
@@ -214,7 +216,7 @@ class Model:
             with refusing(only_its_own=True):
                 audit(facts, self.module, self.compute_backend)
         self._try(trial, facts, self._forward(facts, ragged=True))
-        if self.compile and not has_hooks(self.module) and not facts.states:
+        if self.compile and not hooks(self.module) and not facts.states:
             forward = self._forward(facts, ragged=True, compiles=True)
             self._try(trial, facts, forward, _many_sizes)
             self._compiled = fingerprint(self.module), forward

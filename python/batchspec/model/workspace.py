@@ -53,7 +53,8 @@ def fingerprint(model: nn.Module) -> int:
     return hash((*settings, *weights, *code, torch.get_float32_matmul_precision()))
 
 
-def has_hooks(model: nn.Module) -> bool:
+def hooks(model: nn.Module) -> list[Any]:
     """Compiled layers would skip them: Dynamo does not guard on their absence, and a graph runs no Python."""
-    everywhere = nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks
-    return bool(everywhere) or any(part._forward_pre_hooks or part._forward_hooks for part in model.modules())
+    everywhere = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+    own = [table for part in model.modules() for table in (part._forward_pre_hooks, part._forward_hooks)]
+    return [hook for table in everywhere + own for hook in table.values()]
