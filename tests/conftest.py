@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+collect_ignore = ["clients"]  # `make test-clients` names them
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

@@ -13,6 +13,7 @@ from batchspec.drafters.ngram import NgramDrafter
 from batchspec.drafters.proposer import DraftCost, Proposer
 from batchspec.drafters.protocol import Drafter, DrafterProposer
 from batchspec.engine.draft_length import DraftLength
+from batchspec.engine.forcing import Forcing
 from batchspec.engine.loop import Loop
 from batchspec.engine.sampler import Sampler
 from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
@@ -63,7 +64,9 @@ class Assembly:
         meter = Meter(self.target.facts().device, stats)
         cache, runner = self.target.open(workspace, meter)
         sampler = Sampler(runner.graphs, self._options.backend, self._options.exact)
-        return Loop(cache, runner, self._open_proposer(workspace, meter, sampler), sampler, meter, workspace)
+        forcing = Forcing.for_cache(cache, enabled=self._options.num_draft_tokens != 0)
+        proposer = self._open_proposer(workspace, meter, sampler)
+        return Loop(cache, runner, proposer, sampler, forcing, meter, workspace)
 
     def put_back(self, loop: Loop) -> None:
         self._idle.append(loop.workspace)
@@ -99,7 +102,9 @@ class Assembly:
             warnings.warn(f"few drafts will be accepted: {difference}", stacklevel=4)
 
         def open_model(workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
-            return ModelProposer(*model.open(workspace, meter), sampler.guess, target.facts().vocab_size)
+            return ModelProposer(
+                *model.open(workspace, meter), sampler.guess, sampler.foregone, target.facts().vocab_size
+            )
 
         return open_model, DraftCost(model.module.num_parameters() / target.module.num_parameters())
 

@@ -1,7 +1,9 @@
 """The public decoder."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -14,9 +16,11 @@ from batchspec.engine.budget import Budget
 from batchspec.engine.engine import Engine
 from batchspec.engine.sequence import Sequence
 from batchspec.hf import hook
+from batchspec.hf.lockstep import AllAtOnce, Lockstep
 from batchspec.messages import Request, Result, Update
 from batchspec.model.survey import unwrap
 from batchspec.options import Options
+from batchspec.progress import Tokens, bar
 from batchspec.requests.detokenizer import Updates, result_of
 from batchspec.requests.intake import Intake
 from batchspec.requests.reader import Reader
@@ -129,20 +133,22 @@ class Decoder:
     def batch_size(self) -> int:
         return self._options.batch_size
 
-    def generate(self, prompts: Iterable[Any], **settings: Any) -> list[Result]:
+    def generate(self, prompts: Iterable[Any], *, progress: bool = False, **settings: Any) -> list[Result]:
         """One result per prompt, or `num_return_sequences` in a row, in input order.
 
         A prompt is a string, a list of token ids, a list of chat messages, or a `Request`. Settings have the
         names of `GenerationConfig` and default to the target's. All prompts are checked before any decoding.
+        `progress` shows a bar on standard error.
         """
-        return [result_of(row, self._tokenizer) for row in self._decode(list(_many(prompts)), settings)]
+        (rows,) = deque(self._rounds(list(_many(prompts)), settings, None, progress), maxlen=1)
+        return [result_of(row, self._tokenizer) for row in rows]
 
-    def stream(self, prompts: Iterable[Any], **settings: Any) -> Iterator[Update]:
+    def stream(self, prompts: Iterable[Any], *, progress: bool = False, **settings: Any) -> Iterator[Update]:
         """Like `generate`, but reads prompts as places free up and yields what each round adds to them."""
         prompts, engine = _many(prompts), self.engine(**settings)
 
         def updates() -> Iterator[Update]:
-            with engine:
+            with engine, _bar(engine, prompts, progress):
                 yield from map(engine._describe, map(_checked, engine._run(prompts)))
 
         return updates()
@@ -167,33 +173,45 @@ class Decoder:
         **inputs: Any,
     ) -> Any:
         """Serves `target.generate(..., custom_generate=decoder)`."""
-        if unwrap(model) is not self._parts.target.module:
-            raise ValueError("this decoder was made for another target model")
-        config = generation_config
-        prompts, settings = hook.unpack(model, input_ids, logits_processor, stopping_criteria, config, inputs)
-        settings |= {"seed": seed, "stop_strings": stop_strings}
-        return hook.pack(input_ids, self._decode(prompts, settings, hook.wants_trace(config)), config)
+        with hook.streaming() as streamer:
+            if unwrap(model) is not self._parts.target.module:
+                raise ValueError("this decoder was made for another target model")
+            given = model, input_ids, logits_processor, stopping_criteria, generation_config, streamer
+            return hook.generate(self._rounds, *given, {"seed": seed, "stop_strings": stop_strings}, inputs)
 
-    def _decode(self, prompts: list[Any], settings: dict[str, Any], trace: bool = False) -> list[Sequence]:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Decoder":
+        """Clients copy the keywords of `generate`, and this must go on serving the same model."""
+        return self
+
+    def _rounds(
+        self, prompts: list[Any], settings: dict[str, Any], steps: Lockstep | None, progress: bool = False
+    ) -> Generator[list[Sequence], None, None]:
+        """The rows of all the prompts, before the first round and after each."""
         read = self._reader(settings)
         if isinstance(read.seeds, list | tuple) and len(read.seeds) != len(prompts):
             raise ValueError(f"seed has {len(read.seeds)} entries for {len(prompts)} prompts")
-        with self._engine(read) as engine:
-            rows = [row for prompt in prompts for row in engine._add(prompt, {})]
-            for row in rows:
-                row.trace = [] if trace else None
-            for row in engine._run():
-                _checked(row)
-        return rows
+        with self._engine(read, steps) as engine:
+            yield (rows := [row for prompt in prompts for row in engine._add(prompt, {})])
+            with _bar(engine, prompts, progress):
+                while engine.num_unfinished:
+                    for row in engine._advance():
+                        _checked(row)
+                    yield rows
 
     def _reader(self, settings: dict[str, Any]) -> Reader:
         return Reader(self._intake, self._parts.target.facts(), self.target.generation_config, settings)
 
-    def _engine(self, read: Reader) -> Engine:
+    def _engine(self, read: Reader, steps: Lockstep | None = None) -> Engine:
         parts, claim = self._parts, self._budget.claim(self._parts.target.facts().device)
-        engine = Engine(parts, parts.scheduler(), parts.lengths, claim, read, Updates(self._tokenizer))
+        loops, scheduler = (steps.steering(parts), AllAtOnce()) if steps else (parts, parts.scheduler())
+        engine = Engine(loops, scheduler, parts.lengths, claim, read, Updates(self._tokenizer))
         self.stats = engine.stats
         return engine
+
+
+def _bar(engine: Engine, prompts: Iterable[Any], shown: bool) -> AbstractContextManager[None]:
+    total = len(prompts) if isinstance(prompts, Sized) else None
+    return bar(lambda: engine._num_finished, total, lambda: Tokens.of(engine.stats), quiet=not shown)
 
 
 def _checked(row: Sequence) -> Sequence:

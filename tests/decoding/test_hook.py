@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
+from transformers import DynamicCache, StoppingCriteriaList
 
-from tests.decoding.models import PAD, TEXT_VOCAB, build, draft, oracle, target, tokenizer, tokens
+from tests.decoding.models import PAD, TEXT_VOCAB, build, draft, target, tokenizer, tokens
 from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, forwards, left_padded, make
 
 INPUTS = left_padded(PROMPTS)
@@ -76,14 +76,6 @@ def test_a_dict_holds_only_what_was_asked_for():
     ours, stock = both(make(), max_new_tokens=2, return_dict_in_generate=True)
     assert list(ours) == ["sequences"]
     assert torch.equal(ours.sequences, stock.sequences)
-
-
-@every_layout
-def test_processors_see_each_row_without_its_padding(layout):
-    own = LogitsProcessorList([lambda ids, scores: scores + 3 * (torch.arange(64) % 5 == ids.shape[1] % 5)])
-    settings = {"repetition_penalty": 2.0, "no_repeat_ngram_size": 2, "forced_bos_token_id": 1}
-    settings |= {"min_new_tokens": 8, "eos_token_id": 7, "max_new_tokens": 8, "logits_processor": own}
-    assert new_tokens(make(layout=layout), **settings) == oracle(target(), PROMPTS, **settings)
 
 
 def test_the_callers_criteria_and_allowed_tokens():
@@ -166,6 +158,28 @@ def test_what_cannot_be_honoured_is_named(name, value):
     ):
         new_tokens(decoder, max_new_tokens=2, **settings)
     assert not seen
+
+
+@pytest.mark.parametrize("name", ["token_type_ids", "mm_token_type_ids", "pixel_values", "image_grid_thw"])
+def test_the_inputs_of_a_multimodal_model_pass_only_for_text(name, monkeypatch):
+    monkeypatch.setattr(type(target()), "_validate_model_kwargs", lambda *_: None)
+    decoder, zeros = make(drafter=None), torch.zeros_like(INPUTS["input_ids"])
+    if "type" in name:
+        assert new_tokens(decoder, max_new_tokens=1, **{name: zeros}) == [row[:1] for row in answers()]
+    with pytest.raises(ValueError, match=f"images, video and audio are not supported: got {name}"):
+        new_tokens(decoder, max_new_tokens=1, **{name: zeros + 1})
+
+
+@pytest.mark.parametrize(("stored", "meant"), [(-1, 0), (20.0, 20)])
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_a_checkpoints_way_of_spelling_top_k(stored, meant, do_sample):
+    model, settings = build(), {"do_sample": do_sample, "seed": 0, "max_new_tokens": 4}
+    model.generation_config.top_k = stored
+    decoder = make(model, None)
+    wanted = tokens(decoder.generate(PROMPTS, top_k=meant, **settings))
+    assert tokens(decoder.generate(PROMPTS, **settings)) == wanted
+    if not do_sample:  # with sampling, `generate` itself refuses it before the hook is called
+        assert new_tokens(decoder, **settings) == wanted
 
 
 def test_an_empty_cache_is_accepted():

@@ -7,7 +7,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchspec import Request
-from batchspec.engine import sampler as sampling
+from batchspec.engine import choice as sampling
 from batchspec.engine.noise import derive
 from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.models import draft, target, tokens

@@ -6,7 +6,7 @@ import transformers
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from batchspec import Request
-from batchspec.engine import sampler as sampling
+from batchspec.engine import choice, sampler
 from tests.decoding.models import CONTEXT, build, oracle, prompts, target, tokens
 from tests.decoding.support import PROMPTS, Scripted, answers, assert_stock, every_layout, every_mode, make
 
@@ -155,8 +155,8 @@ def test_a_model_that_samples_by_default():
 
 def test_plain_greedy_decoding_builds_no_processor_and_no_noise(monkeypatch):
     monkeypatch.delattr(transformers.GenerationMixin, "_get_logits_processor")
-    monkeypatch.delattr(sampling, "gumbel_argmax")
-    monkeypatch.delattr(sampling.Sampler, "_commit_stepwise")
+    monkeypatch.delattr(choice, "gumbel_argmax")
+    monkeypatch.delattr(sampler.Sampler, "_commit_stepwise")
     results = make().generate(PROMPTS, max_new_tokens=12, repetition_penalty=1.0, min_new_tokens=0)
     monkeypatch.undo()
     assert tokens(results) == answers()

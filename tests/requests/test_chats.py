@@ -84,7 +84,8 @@ def test_the_ids_are_the_templates_own_and_not_those_of_its_text(monkeypatch):
 @pytest.mark.parametrize(
     ("chat", "settings", "error", "message"),
     [
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "image_url"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "images.*image_url"),
+        ([{"role": "user", "content": ["Hi"]}], {}, ValueError, "each part"),
         ([{"role": "user", "content": None}], {}, ValueError, "null"),
         ([{"role": "user", "content": "\ud800"}], {}, ValueError, "surrogate"),
         ([USER], {"chat_template_kwargs": {"truncation": True}}, ValueError, "truncation"),

@@ -14,11 +14,15 @@ from batchspec.model.runner import Runner
 
 # `Sampler.guess`: from rows, their draft tokens so far and a padded size to a step from logits to tokens.
 Guess = Callable[[Any, int, int], Step]
+# `Sampler.foregone`: the next token of each row, where that is known without a forward.
+Foregone = Callable[[Any, int], list[int] | None]
 
 
 class ModelProposer(Proposer):
-    def __init__(self, cache: KVCache, runner: Runner, guess: Guess, target_vocab_size: int) -> None:
-        self.caches = [cache]
+    def __init__(
+        self, cache: KVCache, runner: Runner, guess: Guess, foregone: Foregone, target_vocab_size: int
+    ) -> None:
+        self.caches, self._foregone = [cache], foregone
         self._cache, self._runner, self._guess, self._vocab_size = cache, runner, guess, target_vocab_size
 
     def propose(self, rows: Sequence[Row], counts: list[int]) -> Draft:
@@ -31,6 +35,9 @@ class ModelProposer(Proposer):
         for ahead in range(width):
             members = [i for i in able if allowed[i] > ahead]
             going, drafts = [rows[i] for i in members], [range(i * width, i * width + ahead) for i in members]
+            if known := self._foregone(going, ahead):
+                tokens[[places.stop for places in drafts]] = torch.tensor(known, device=tokens.device)
+                continue
             for batch in self._cache.plan(going, drafts, every_position=False):
                 step = self._runner.step(batch)
                 if not batch.scored[0]:

@@ -1,7 +1,7 @@
 """What the loop asks of every kind of draft."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,12 @@ class Draft(NamedTuple):
     @classmethod
     def empty(cls, rows: int) -> "Draft":
         return cls(torch.empty((rows, 0), dtype=torch.int64), [0] * rows)
+
+    @classmethod
+    def of(cls, drafts: Sequence[Sequence[Any]]) -> "Draft":
+        counts = list(map(len, drafts))
+        padded = [[*tokens, *[-1] * (max(counts) - len(tokens))] for tokens in drafts]
+        return cls(torch.tensor(padded, dtype=torch.int64), counts)
 
     @property
     def places(self) -> list[range]:

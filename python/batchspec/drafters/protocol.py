@@ -68,5 +68,4 @@ def _checked(proposal: Tensor | list[list[int]], asked: list[int]) -> tuple[Tens
     rows = [
         list(takewhile(lambda token: token >= 0, row[:n])) for row, n in zip(proposal, asked, strict=True)
     ]
-    counts = list(map(len, rows))
-    return torch.tensor([row + [-1] * (max(counts) - len(row)) for row in rows], dtype=torch.int64), counts
+    return Draft.of(rows)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from batchspec.cache.pages import common_length
+
 
 class Grammar:
     """An llguidance matcher at its start, which every row with this grammar copies."""
@@ -26,40 +28,71 @@ class Constraint:
     def __init__(
         self, grammar: Grammar, num_prompt_tokens: int, eos: frozenset[int], vocab_size: int
     ) -> None:
+        self.guesses: list[int] = []  # a draft model's, so far in this round
         self._grammar, self._start, self._eos, self._vocab_size = grammar, num_prompt_tokens, eos, vocab_size
         self._matcher: Any = None
         self._num_read = num_prompt_tokens  # the matcher has read this many of the row's tokens...
         self._ahead: list[int] = []  # ...and then these
-        self.error = ""  # why the last mask that llguidance failed to compute is empty
+        self._masks: dict[tuple[int, ...], np.ndarray] = {}  # by draft, so that the target reuses them
 
     def allowed(self, tokens: list[int], draft: list[int]) -> np.ndarray:
         """uint8, with bit `t % 8` of byte `t // 8` set if t may come next. Empty after a bad draft."""
-        bits = np.zeros(-(-max(self._vocab_size, self._grammar.vocab_size) // 32) * 4, np.uint8)
-        if self._seek(tokens, draft) == len(draft):
-            found = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            if self._matcher.is_error():
-                self.error = _error_of(self._matcher)
-            else:
-                size = min(len(found), len(bits))
-                bits[:size] = found[:size]
-                for token in (*self._grammar.eos, *self._eos):
-                    bits[token // 8] &= 0xFF ^ 1 << token % 8
-                for token in self._eos if self._matcher.is_accepting() else ():
-                    bits[token // 8] |= 1 << token % 8
-        return bits[: -(-self._vocab_size // 8)]
+        if len(tokens) != self._num_read or tuple(draft) not in self._masks:
+            bits = np.zeros(-(-max(self._vocab_size, self._grammar.vocab_size) // 32) * 4, np.uint8)
+            if self._seek(tokens, draft) == len(draft):
+                self._fill(bits)
+            self._masks[tuple(draft)] = bits[: -(-self._vocab_size // 8)]
+        return self._masks[tuple(draft)]
 
-    def extend(self, tokens: list[int], draft: list[int]) -> list[int]:
-        """The draft up to its first token that the grammar forbids, and then what the grammar forces."""
-        draft = draft[: self._seek(tokens, draft)]
-        return draft + self._ordinary(self._matcher.compute_ff_tokens())
+    def only(self, tokens: list[int], ahead: int) -> int | None:
+        """The one token that may follow this many guesses, 0 if none may, and None if there is a choice."""
+        bits = self.allowed(tokens, self.guesses[:ahead])
+        place = int(bits.argmax())
+        if np.count_nonzero(bits) > 1 or (byte := int(bits[place])).bit_count() > 1:
+            return None
+        return 8 * place + max(byte.bit_length() - 1, 0)
+
+    def continuation(self, tokens: list[int], draft: list[int]) -> tuple[int, list[int]]:
+        """How many of the draft's tokens the grammar allows, and what it forces after those."""
+        # The forced tokens come first, since llguidance allows no other spelling of their text.
+        for valid, token in enumerate(self._ordinary(draft)):
+            if not self.allowed(tokens, draft[:valid])[token // 8] >> token % 8 & 1:
+                break
+        else:
+            valid = len(self._ordinary(draft))
+        self._seek(tokens, draft[:valid])
+        return valid, self._ordinary(self._matcher.compute_ff_tokens())
+
+    def failure(self, tokens: list[int]) -> str | None:
+        """Why the grammar allows nothing at all, if it does not."""
+        if self.allowed(tokens, []).any():
+            return None
+        self._seek(tokens, [])
+        self._matcher.compute_bitmask()
+        return f"the grammar cannot go on: {_error_of(self._matcher) or 'it needs a token that ends the row'}"
+
+    def close(self) -> None:
+        """A finished row is kept until its whole call ends, and a matcher can be large."""
+        self._matcher, self._masks = None, {}
+
+    def _fill(self, bits: np.ndarray) -> None:
+        found = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)[: len(bits)]
+        if not self._matcher.is_error():
+            bits[: len(found)] = found
+            for token in (*self._grammar.eos, *self._eos):
+                bits[token // 8] &= 0xFF ^ 1 << token % 8
+            for token in self._eos if self._matcher.is_accepting() else ():
+                bits[token // 8] |= 1 << token % 8
 
     def _seek(self, tokens: list[int], draft: list[int]) -> int:
         """Moves the matcher past the tokens and the valid start of the draft, whose length it returns."""
+        if len(tokens) != self._num_read:
+            self._masks.clear()
         if self._matcher is None or self._matcher.is_error():  # an error is for good, even a draft's
             self._matcher, self._num_read, self._ahead = self._grammar.matcher.deep_copy(), self._start, []
         new = tokens[self._num_read :]
         wanted = new + self._ordinary(draft)
-        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(wanted, self._ahead)))  # noqa: B905
+        same = common_length(tuple(wanted), tuple(self._ahead))
         if same < len(self._ahead):
             self._matcher.rollback(len(self._ahead) - same)
         if same < len(new):

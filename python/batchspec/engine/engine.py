@@ -105,6 +105,10 @@ class Engine:
         return rows
 
     @property
+    def _num_finished(self) -> int:
+        return max(0, self._next_index - len(self._unfinished))
+
+    @property
     def _has_room(self) -> bool:
         """Whether a lazy source should be read further before the next step."""
         return self._scheduler.wants(sum(map(len, list(self._added))))

@@ -1,9 +1,12 @@
 """One round: draft, verify, commit."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from batchspec.cache.base import KVCache
 from batchspec.drafters.proposer import Draft, Proposer
+from batchspec.engine.forcing import Forcing
+from batchspec.engine.logprobs import score_prompts
 from batchspec.engine.sampler import Sampler
 from batchspec.engine.sequence import Sequence
 from batchspec.model.modes import decoding
@@ -12,12 +15,22 @@ from batchspec.model.workspace import Workspace
 from batchspec.stats import Meter
 
 
+class Outcome(NamedTuple):
+    """For each row."""
+
+    proposed: list[int]  # tokens, of the count asked for
+    kept: list[int]  # of those
+    verified: list[int]  # the whole draft, with what a grammar forced
+    accepted: list[int]  # of that
+
+
 @dataclass
 class Loop:
     cache: KVCache
     target: Runner
     proposer: Proposer
     sampler: Sampler
+    forcing: Forcing
     meter: Meter
     workspace: Workspace
 
@@ -26,19 +39,22 @@ class Loop:
         self.cache.shareable = self.proposer.shareable
 
     @decoding()
-    def round(self, rows: list[Sequence], counts: list[int]) -> tuple[list[int], list[int]]:
-        """How many tokens each row was proposed, of the count asked for, and how many it accepted."""
+    def round(self, rows: list[Sequence], counts: list[int]) -> Outcome:
+        score_prompts(rows, self.cache, self.target, self.proposer, self.sampler.exact)
         with self.meter.stage("draft"):
-            draft = self.proposer.propose(rows, counts) if any(counts) else Draft.empty(len(rows))
+            proposal = self.proposer.propose(rows, counts) if any(counts) else Draft.empty(len(rows))
+            draft, own = self.forcing.amend(rows, proposal, self.cache)
         with self.meter.stage("verify"):
             for batch in self.cache.plan(rows, draft.places):
                 output = self.target.forward(batch, draft.tokens)
                 self.proposer.read(batch, output)
             accepted = self.sampler.commit(rows, output.logits, draft.tokens)
         self.cache.roll_back(rows)
-        self.proposer.observe(rows, accepted)
-        return draft.counts, accepted
+        self.proposer.observe(rows, kept := list(map(min, own, accepted)))
+        return Outcome(proposal.counts, kept, draft.counts, accepted)
 
     def release(self, row: Sequence) -> None:
         for part in (*self.caches, self.proposer):
             part.release(row)
+        if row.constraint:
+            row.constraint.close()

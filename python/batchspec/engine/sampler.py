@@ -4,26 +4,21 @@ A token is the argmax of the processed logits, plus Gumbel noise when sampling. 
 only if it equals that token, so no draft can change the output.
 """
 
-from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
-from batchspec.engine.noise import derive
-from batchspec.engine.sequence import Sequence, Warpers
-from batchspec.exact.mode import Invariant
+from batchspec.engine import logprobs
+from batchspec.engine.choice import Rule, checked, choice, chunks, mask, replayable
+from batchspec.engine.sequence import Sequence
+from batchspec.engine.warpers import warp
 from batchspec.model.graphs import Eager, Step
-from specdec_kernels import accept, gumbel_argmax
+from specdec_kernels import accept
 from specdec_kernels.transfer import upload
 
-_REPLAYABLE = [
-    getattr(transformers, f"{name}LogitsWarper") for name in ("Temperature", "TopK", "TopP", "MinP")
-]
-_NO_TOKEN = "no token can be sampled: its scores are NaN, or every token is banned"
+NO_TOKEN = "no token can be chosen: the scores are NaN, or every token is banned"
 
 
 @dataclass(frozen=True)
@@ -32,139 +27,160 @@ class Sampler:
     backend: str = "auto"
     exact: bool = False
 
-    def guess(self, rows: list[Sequence], ahead: int, size: int) -> Step:
-        """From a draft's `[size, V]` logits, `ahead` places past each row's end, to its `[size]` tokens."""
-        choice = self._choice(rows, 1, ahead, size, exact=False)
+    def guess(self, rows: list[Sequence], ahead: int, size: int, width: int = 1) -> Step:
+        """From a draft's `[size * width, V]` logits, `ahead` places past each row's end, to its tokens.
 
-        def function(plan: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
-            return (choice.function(plan, logits[:, None])[0][:, 0].clamp(min=0),)
+        A grammar must hear each guess before the next, so with one the step waits for the device.
+        """
+        if any(row.constraint for row in rows):
+            return Step(
+                "sampler",
+                None,
+                lambda _, logits: (self._guess_in_grammar(rows, ahead, logits.view(size, width, -1)),),
+                np.zeros(0, dtype=np.int64),
+            )
+        step = choice([Rule.of(row, ahead) for row in rows], size, width, self.backend, exact=False)
+        return step._replace(function=lambda plan, logits: (step.function(plan, logits)[0].clamp_(min=0),))
 
-        return choice._replace(function=function)
+    def foregone(self, rows: list[Sequence], ahead: int) -> list[int] | None:
+        """What `guess` would give, if the grammars leave no row a choice. It then takes that call's place."""
+        tokens = []
+        for row in rows:
+            if not row.constraint or (token := row.constraint.only(row.tokens, ahead)) is None:
+                return None
+            tokens.append(token)
+        _note_guesses(rows, ahead, tokens)
+        return tokens
+
+    def draw(self, rules: list[Rule], scores: Tensor, *bits: Tensor, exact: bool | None = None) -> Tensor:
+        """A token, or -1, for each row of `[N, V]` scores."""
+        step = choice(rules, len(scores), 1, self.backend, self.exact if exact is None else exact)
+        return Eager(scores.device).run(step, scores, *bits)[0]
 
     def commit(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
         """Extend the rows from `[B, K + 1, V]` logits, and return how many draft tokens each accepted."""
-        stepwise = [bool(row.processors) or row.trace is not None for row in rows]
-        if not any(stepwise):
-            return self._commit_at_once(rows, logits, draft)
-        accepted: dict[int, int] = {}
-        for wanted, commit in ((False, self._commit_at_once), (True, self._commit_stepwise)):
-            if part := [i for i, flag in enumerate(stepwise) if flag == wanted]:
-                accepted |= zip(part, commit([rows[i] for i in part], logits[part], draft[part]), strict=True)
+        stepwise = {i: row for i, row in enumerate(rows) if row.processors or row.trace is not None}
+        others = {i: row for i, row in enumerate(rows) if i not in stepwise}
+        accepted = self._commit_at_once(others, logits, draft) if others else {}
+        accepted |= self._commit_stepwise(stepwise, logits, draft) if stepwise else {}
         return [accepted[i] for i in range(len(rows))]
 
-    def _commit_at_once(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
-        width, scored = logits.shape[1], any(row.logprobs is not None for row in rows)
-        plain = not any(row.seed is not None or row.warpers.steps for row in rows)
-        size = self.graphs.rows(len(rows)) if _replayable(rows) else len(rows)
-        choice = self._choice(rows, width, 0, size, self.exact)
+    def _commit_at_once(self, rows: dict[int, Sequence], logits: Tensor, draft: Tensor) -> dict[int, int]:
+        """One step and one download. A grammar needs the draft on the host, which `Forcing` has seen to."""
+        count, width, vocab_size = logits.shape
+        rules = [Rule.of(rows[i]) if i in rows else Rule() for i in range(count)]
+        size = self.graphs.rows(count) if replayable(rules) else count
+        step, top = choice(rules, size, width, self.backend, self.exact), _most_logprobs(rows)
+        bits = []
+        if any(row.constraint for row in rows.values()):
+            allowed = np.full((count, width, -(-vocab_size // 8)), 0xFF, dtype=np.uint8)
+            for i, guesses in enumerate(draft.tolist()):
+                if i in rows and (constraint := rows[i].constraint):
+                    for j in range(sum(token >= 0 for token in guesses) + 1):
+                        allowed[i, j] = constraint.allowed(rows[i].tokens, guesses[:j])
+            bits = [torch.from_numpy(allowed)]
+        plain = not bits and not any(rule.seed is not None or rule.warpers.steps for rule in rules)
 
-        def function(plan: Tensor, logits: Tensor, draft: Tensor) -> tuple[Tensor, ...]:
+        def function(plan: Tensor, logits: Tensor, draft: Tensor, *bits: Tensor) -> tuple[Tensor, ...]:
             """One int64 row each: the count of accepted drafts, the tokens, their log-probabilities."""
             if plain:
                 lengths, last = (part[:, None] for part in accept(logits, draft, self.backend))
-                tokens = torch.cat([draft, last], dim=1).scatter_(1, lengths, last)
+                tokens = checked(logits, torch.cat([draft, last], dim=1).scatter_(1, lengths, last))
             else:
-                tokens = choice.function(plan, logits)[0]
+                tokens = step.function(plan, *(t.flatten(0, 1) for t in (logits, *bits)))[0].view(size, width)
                 lengths = ((tokens[:, :-1] == draft) & (draft >= 0)).cumprod(1).sum(1, keepdim=True)
-            logprobs = [self._logprobs(logits, tokens).view(torch.int32).long()] if scored else []
-            return (torch.cat([lengths, tokens, *logprobs], dim=1),)
+            parts = [lengths, tokens]
+            if top is not None:
+                parts += [
+                    logprobs.encode(logits.flatten(0, 1), tokens.flatten(), top, self.exact).view(size, -1)
+                ]
+            return (torch.cat(parts, dim=1),)
 
-        key = None if choice.key is None else (choice.key, scored)
-        result = self.graphs.run(Step("sampler", key, function, choice.plan), logits, draft)[0]
-        host, accepted = np.array(result.tolist()), []
-        logprobs = host[:, -width:].astype(np.int32).view(np.float32).tolist()
-        for row, (length, *ids), values in zip(rows, host.tolist(), logprobs, strict=False):
-            count = 0
-            while _extend(row, ids[count], values[count]) and count < length:
-                count += 1
-            accepted.append(min(count + 1, length))
+        key = None if step.key is None else (step.key, top)
+        result = self.graphs.run(Step("sampler", key, function, step.plan), logits, draft, *bits)[0]
+        host, accepted = np.array(result.tolist()), {}
+        for i, row in rows.items():
+            (length, *ids), scored = host[i, : width + 1].tolist(), host[i, width + 1 :].reshape(width, -1)
+            before, j = len(row.tokens), 0
+            while _extend(row, ids[j], scored[j]) and j < length:
+                j += 1
+            accepted[i] = min(len(row.tokens) - before, length)
         return accepted
 
-    def _commit_stepwise(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
+    def _commit_stepwise(self, rows: dict[int, Sequence], logits: Tensor, draft: Tensor) -> dict[int, int]:
         """A position at a time, because a processor may keep state and must never see a rejected token."""
-        accepted, going = [0] * len(rows), list(range(len(rows)))
-        for position, guesses in enumerate([*draft.T.tolist(), [-1] * len(rows)]):
-            batch, raw = [rows[i] for i in going], logits[going, position, None].float()
-            choice = self._choice(batch, 1, 0, len(batch), self.exact)
-            tokens, scores = Eager(raw.device).run(choice, torch.stack(list(map(_process, batch, raw))))
-            ids, logprobs = tokens[:, 0].tolist(), [0.0] * len(batch)
-            if any(row.logprobs is not None for row in batch):
-                logprobs = self._logprobs(raw, tokens)[:, 0].tolist()
+        accepted, going, top = dict.fromkeys(rows, 0), list(rows), _most_logprobs(rows)
+        for j, guesses in enumerate([*draft.T.tolist(), [-1] * len(draft)]):
+            parts = [going[chunk] for chunk in chunks(len(going), logits.shape[2])]
+            found = [self._choose_each([rows[i] for i in p], [logits[i, j] for i in p], top) for p in parts]
             matched = []
-            for n, (i, row) in enumerate(zip(going, batch, strict=True)):
-                if row.trace is not None:
-                    row.trace.append((raw[n, 0], scores[n, 0]))
-                accepted[i] += ids[n] == guesses[i] >= 0
-                if _extend(row, ids[n], logprobs[n]) and ids[n] == guesses[i]:
+            for i, (token, *scored) in zip(going, torch.cat(found).tolist(), strict=True):
+                accepted[i] += token == guesses[i] >= 0
+                if _extend(rows[i], token, np.array(scored)) and token == guesses[i]:
                     matched.append(i)
             if not (going := matched):
                 break
         return accepted
 
-    def _choice(self, rows: list[Sequence], width: int, ahead: int, size: int, exact: bool) -> Step:
-        """From `[size, width, V]` logits to the chosen tokens, or -1, and the warped scores."""
-        groups: dict[Warpers, list[int]] = defaultdict(list)
-        keys, greedy = np.zeros((size, width), dtype=np.int64), np.ones(size, dtype=np.int64)
-        for i, row in enumerate(rows):
-            if row.warpers.steps:
-                groups[row.warpers].append(i)
-            if row.seed is not None:
-                first = len(row.tokens) - row.num_prompt_tokens + ahead
-                keys[i], greedy[i] = [derive(row.seed, first + j) for j in range(width)], 0
-        replayable = _replayable(rows)
-        members = [part + part[:1] * (size - len(part)) * replayable for part in groups.values()]
-        samples, backend = not greedy.all(), "auto" if self.backend == "cuda" else self.backend
+    def _choose_each(self, rows: list[Sequence], logits: list[Tensor], top: int | None) -> Tensor:
+        """Each row's token and its encoded log-probabilities."""
+        scores = torch.stack(logits).float()
+        for n, row in enumerate(rows):
+            scores[n] = _process(row, scores[n, None].clone())[0]
+            if row.trace is not None:
+                warped = warp(row.warpers, scores[n, None].clone())[0]
+                row.trace.append((logits[n].to(torch.float32, copy=True), warped))
+        tokens = self.draw([Rule.of(row) for row in rows], scores)
+        if top is None:
+            return tokens[:, None]
+        del scores
+        return torch.cat(
+            [tokens[:, None], logprobs.encode(torch.stack(logits), tokens, top, self.exact)], dim=1
+        )
 
-        def function(plan: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
-            keys, greedy, *indices = plan.split([size * width, size, *map(len, members)])
-            scores = scores.to(torch.float32, copy=True) if groups else scores
-            for warpers, index in zip(groups, indices, strict=True):
-                with _arithmetic(exact):
-                    flat = _apply(warpers, scores[index].flatten(0, 1))
-                scores[index] = flat.view(len(index), width, -1)
-            if not samples:
-                return scores.argmax(-1), scores
-            flags = greedy.bool()[:, None].expand(size, width)
-            return gumbel_argmax(scores, keys.view(size, width), flags, backend), scores
-
-        plan = np.concatenate([keys.ravel(), greedy, *members], dtype=np.int64)
-        return Step("sampler", (samples, *groups) if replayable else None, function, plan)
-
-    def _logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        with _arithmetic(self.exact):
-            logprobs = logits.float().log_softmax(-1)
-        return logprobs.gather(2, tokens.clamp(0, logits.shape[2] - 1)[..., None])[..., 0]
+    def _guess_in_grammar(self, rows: list[Sequence], ahead: int, logits: Tensor) -> Tensor:
+        size, width, vocab_size = logits.shape
+        columns = []
+        for j in range(width):
+            bits = np.full((size, -(-vocab_size // 8)), 0xFF, dtype=np.uint8)
+            for i, row in enumerate(rows):
+                if row.constraint:
+                    allowed = row.constraint.allowed(row.tokens, row.constraint.guesses[: ahead + j])
+                    bits[i] = allowed[: bits.shape[1]]  # a draft's vocabulary may be the smaller
+            rules = [Rule.of(row, ahead + j) for row in rows]
+            columns.append(self.draw(rules, logits[:, j], torch.from_numpy(bits), exact=False).clamp_(min=0))
+            _note_guesses(rows, ahead + j, columns[-1].tolist())
+        return torch.stack(columns, dim=1).flatten()
 
 
-def _replayable(rows: list[Sequence]) -> bool:
-    """With more than one set of warpers, the shapes would depend on the rows."""
-    groups = {row.warpers for row in rows if row.warpers.steps}
-    return len(groups) <= 1 and all(type(step) in _REPLAYABLE for group in groups for step in group.steps)
+def _note_guesses(rows: list[Sequence], ahead: int, tokens: list[int]) -> None:
+    for row, token in zip(rows, tokens, strict=False):
+        if row.constraint:
+            row.constraint.guesses[ahead:] = [token]
 
 
-def _extend(row: Sequence, token: int, logprob: float) -> bool:
+def _most_logprobs(rows: dict[int, Sequence]) -> int | None:
+    """The largest `top_logprobs`, or None if no row wants any log-probability."""
+    return max((row.num_top_logprobs for row in rows.values() if row.logprobs is not None), default=None)
+
+
+def _extend(row: Sequence, token: int, scored: np.ndarray) -> bool:
     if token < 0:
-        row.fail(_NO_TOKEN)
+        row.fail((row.constraint and row.constraint.failure(row.tokens)) or NO_TOKEN)
         return False
-    return row.commit(token, logprob)
-
-
-def _arithmetic(exact: bool) -> AbstractContextManager[object]:
-    return Invariant() if exact else nullcontext()
-
-
-def _apply(warpers: Warpers, scores: Tensor) -> Tensor:
-    no_history = scores.new_empty((len(scores), 0), dtype=torch.int64)
-    for step in warpers.steps:
-        scores = step(no_history, scores)
-    return scores
+    logprobs.record(row, scored)
+    return row.commit(token)
 
 
 def _process(row: Sequence, scores: Tensor) -> Tensor:
-    if row.processors:
-        history, scores = upload(torch.tensor([row.tokens]), scores.device), scores.clone()
-        for processor in row.processors:
-            scores = processor(history, scores)
-            if len(scores) != 1:
-                raise ValueError(f"{processor!r} was given one row and returned {list(scores.shape)}")
-    return scores
+    """A grammar masks before the processors, which may include warpers, and after, since they may unmask."""
+    bits = None
+    if row.constraint:
+        bits = upload(torch.from_numpy(row.constraint.allowed(row.tokens, [])), scores.device)
+        scores = mask(scores, bits)
+    history = upload(torch.tensor([row.tokens]), scores.device)
+    for processor in row.processors:
+        scores = processor(history, scores)
+        if len(scores) != 1:
+            raise ValueError(f"{processor!r} was given one row and returned {list(scores.shape)}")
+    return scores if bits is None else mask(scores.clone(), bits)

@@ -38,13 +38,18 @@ class Sequence:
     constraint: Constraint | None = None
     num_top_logprobs: int = 0
     top_logprobs: list[dict[int, float]] | None = None
-    prompt_logprobs: list[float | None] | None = None  # grows from [None] as the prompt is read
+    prompt_logprobs: list[float | None] | None = None  # [None] until scored; a prompt's samples share it
     skip_special_tokens: bool = True
     opens_turn: bool = False  # the answer is a new chat message, and does not continue the prompt's text
 
     @property
     def shares_prefix(self) -> bool:
-        return self.prompt_logprobs is None
+        """The first sample is meant to score the prompt, which takes the logits of every position."""
+        return self.prompt_logprobs is None or self.sample > 0
+
+    @property
+    def awaits_prompt_logprobs(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.num_prompt_tokens
 
     @property
     def new_tokens(self) -> list[int]:
@@ -54,11 +59,9 @@ class Sequence:
     def remaining(self) -> int:
         return self.max_length - len(self.tokens)
 
-    def commit(self, token: int, logprob: float = 0.0) -> bool:
+    def commit(self, token: int) -> bool:
         """Append a token, and say whether more may follow."""
         self.tokens.append(token)
-        if self.logprobs is not None:
-            self.logprobs.append(logprob)
         if token in self.eos or any(check(self.tokens) for check in self.stop_checks):
             self.finish_reason = "stop"
         elif not self.remaining:

@@ -39,17 +39,17 @@ class Tally:
         uncached, shared = sum(lengths) - sum(map(cache.num_cached, rows)), cache.num_shared_tokens
         asked = cache.limit(rows, self._policy.choose(states))
 
-        proposed, accepted = loop.round(rows, asked)
+        proposed, kept, verified, accepted = loop.round(rows, asked)
 
         seconds, shared = loop.meter.end_round(), cache.num_shared_tokens - shared
         times = seconds["verify",], seconds["draft",], seconds["draft", "prefill"]
-        fed = uncached - shared + sum(proposed)
-        self._policy.observe(Round(states, asked, proposed, accepted, fed, *times))
+        fed = uncached - shared + sum(verified)
+        self._policy.observe(Round(states, asked, proposed, kept, fed, *times))
         stats.rounds += 1
         stats.num_grouped_rounds += len(set(lengths)) == 1
         stats.num_cached_prompt_tokens += shared
         stats.num_generated_tokens += sum(len(row.tokens) for row in rows) - sum(lengths)
-        stats.num_drafts += sum(map(bool, proposed))
-        stats.num_draft_tokens += sum(proposed)
+        stats.num_drafts += sum(map(bool, verified))
+        stats.num_draft_tokens += sum(verified)
         stats.num_accepted_draft_tokens += sum(accepted)
         stats.peak_kv_bytes = max(stats.peak_kv_bytes, sum(cache.nbytes for cache in loop.caches))

@@ -1,5 +1,7 @@
 """Translates between `model.generate(custom_generate=decoder)` and a decoder's requests."""
 
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -9,72 +11,118 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from batchspec.engine.sequence import Sequence
 from batchspec.hf import private
+from batchspec.hf.lockstep import Lockstep, has_eos
 from batchspec.messages import Request
 from batchspec.requests.settings import REFUSED, SUPPORTED, from_config
 
+# From prompts, settings and any lockstep to all their rows, before the first round and after each.
+Rounds = Callable[[list[Any], dict[str, Any], Lockstep | None], Generator[list[Sequence], None, None]]
 
-def unpack(
-    model: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any, inputs: dict[str, Any]
-) -> tuple[list[Request], dict[str, Any]]:
-    """The unpadded prompts, and the settings that they share."""
+_BY_ROW = (transformers.MaxLengthCriteria, transformers.MaxTimeCriteria, transformers.EosTokenCriteria)
+_MEDIA = ("pixel_values", "image_", "video_", "input_features", "mm_encoder_outputs")
+_ZERO_FOR_TEXT = ("token_type_ids", "mm_token_type_ids", "rope_deltas")
+
+
+@contextmanager
+def streaming() -> Iterator[Any]:
+    """The call's streamer, if any. It is ended whatever happens, or its reader would wait for ever."""
+    streamer = private.calling_streamer()
+    try:
+        yield streamer
+    finally:
+        if streamer is not None:
+            streamer.end()
+
+
+def generate(
+    rounds: Rounds,
+    model: Any,
+    input_ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    ours: dict[str, Any],
+    inputs: dict[str, Any],
+) -> Any:
+    """What stock `generate` returns, without a cache."""
     mask = inputs.get("attention_mask")
     live = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
     _check_inputs(inputs, live)
+    distinct = slice(None, None, config.num_return_sequences or 1)  # the rows arrive repeated
+    prompts = [Request(ids[keep]) for ids, keep in zip(input_ids.cpu(), live.cpu(), strict=True)][distinct]
     # The config already holds the model's defaults, so what it lacks has been turned off by the caller.
-    settings = dict.fromkeys((*SUPPORTED, *REFUSED)) | from_config(config)
+    settings = dict.fromkeys((*SUPPORTED, *REFUSED)) | from_config(config) | ours
     settings["max_new_tokens"] = (criteria.max_length or config.max_length) - input_ids.shape[1]
-    settings["stopping_criteria"] = [c for c in criteria if type(c) is not transformers.MaxLengthCriteria]
     settings["max_time"] = None  # it is among the criteria
 
-    # The processors that `generate` built know the padded batch. Only the caller's are kept.
-    built = private.stock_processors(
-        model,
-        config,
-        input_ids_seq_length=input_ids.shape[1],
-        encoder_input_ids=input_ids,
-        device=input_ids.device,
-        model_kwargs=inputs,
-    )
-    states = {_state(processor) for processor in built}
-    own = []
-    for processor in processors:
-        if type(processor) is transformers.PrefixConstrainedLogitsProcessor:
-            settings["prefix_allowed_tokens_fn"] = private.prefix_function(processor)
-        elif _state(processor) not in states:
-            own.append(processor)
-    settings["logits_processor"] = own
-    prompts = [Request(ids[keep]) for ids, keep in zip(input_ids.cpu(), live.cpu(), strict=True)]
-    return prompts[:: config.num_return_sequences or 1], settings  # the rows arrive repeated
+    marked = _mark_built(model, input_ids[distinct], processors, config, inputs)
+    callbacks = not all(built for _, built in marked) or any(type(c) not in _BY_ROW for c in criteria)
+    if callbacks or (settings["stop_strings"] and not has_eos(criteria)):
+        steps = Lockstep(input_ids, marked, criteria, config, streamer)
+        for _ in rounds(prompts, settings, steps):
+            pass
+        return _output(config, steps.sequences, steps.scores, steps.logits)
+    settings["stopping_criteria"] = [c for c in criteria if type(c) is not transformers.MaxLengthCriteria]
+    with closing(rounds(prompts, settings, None)) as states:
+        return _row_by_row(states, input_ids, config, streamer)
 
 
-def wants_trace(config: Any) -> bool:
-    return bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
+def _row_by_row(states: Iterator[list[Sequence]], input_ids: Tensor, config: Any, streamer: Any) -> Any:
+    """Each row goes at its own pace. Scores and logits are zero after its end."""
+    rows, pad, num_put = next(states), private.pad_id(config), 0
+    for row in (
+        rows if config.return_dict_in_generate and (config.output_scores or config.output_logits) else ()
+    ):
+        row.trace = []
 
-
-def pack(input_ids: Tensor, rows: list[Sequence], config: Any) -> Any:
-    """What stock `generate` returns, without a cache. Scores and logits are zero after a row's end."""
-    pad = private.pad_id(config)
-    steps = max(len(row.new_tokens) for row in rows)
-    answers = [row.new_tokens + [pad] * (steps - len(row.new_tokens)) for row in rows]
-    sequences = torch.cat([input_ids, torch.tensor(answers, device=input_ids.device)], dim=1)
-    if not config.return_dict_in_generate:
-        return sequences
+    def columns(first: int) -> Tensor:
+        """The steps from this one on that every row has taken, or has ended before."""
+        lengths = [len(row.tokens) - row.num_prompt_tokens for row in rows]
+        going = [length for length, row in zip(lengths, rows, strict=True) if not row.finish_reason]
+        count = min(going, default=max(lengths)) - first
+        parts = [row.tokens[row.num_prompt_tokens + first :][:count] for row in rows]
+        return torch.tensor([part + [pad] * (count - len(part)) for part in parts], device="cpu")
 
     def by_step(part: int) -> tuple[Tensor, ...]:
         traces = [torch.stack([entry[part] for entry in row.trace or ()]) for row in rows]
         return torch.nn.utils.rnn.pad_sequence(traces).to(input_ids.device).unbind()
 
-    return GenerateDecoderOnlyOutput(
-        sequences=sequences,
-        logits=by_step(0) if config.output_logits else None,
-        scores=by_step(1) if config.output_scores else None,
+    for _ in states:
+        for column in () if streamer is None else columns(num_put).T.contiguous():
+            streamer.put(column)
+            num_put += 1
+    sequences = torch.cat([input_ids, columns(0).to(input_ids.device)], dim=1)
+    traced = rows[0].trace is not None
+    scores = by_step(1) if traced and config.output_scores else None
+    return _output(config, sequences, scores, by_step(0) if traced and config.output_logits else None)
+
+
+def _output(config: Any, sequences: Tensor, scores: Any, logits: Any) -> Any:
+    if not config.return_dict_in_generate:
+        return sequences
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
+
+
+def _mark_built(
+    model: Any, prompts: Tensor, processors: Any, config: Any, inputs: dict[str, Any]
+) -> list[tuple[Any, bool]]:
+    """Each processor, and whether `generate` built it from the settings. If not, it is the caller's."""
+    built = private.stock_processors(
+        model,
+        config,
+        input_ids_seq_length=prompts.shape[1],
+        encoder_input_ids=prompts,
+        device=prompts.device,
+        model_kwargs=inputs,
     )
+    states = {type(processor): _state(processor) for processor in built}
+    return [(step, type(step) in states and _state(step) == states[type(step)]) for step in processors]
 
 
-def _state(processor: Any) -> tuple[type, str]:
+def _state(processor: Any) -> str:
     """Equal for two stock processors that were built alike. A watermark's generator has a unique repr."""
-    state = getattr(processor, "__dict__", {})
-    return type(processor), "" if "Watermark" in type(processor).__name__ else repr(state)
+    return "" if "Watermark" in type(processor).__name__ else repr(vars(processor))
 
 
 def _check_inputs(inputs: dict[str, Any], live: Tensor) -> None:
@@ -87,5 +135,8 @@ def _check_inputs(inputs: dict[str, Any], live: Tensor) -> None:
         elif name == "position_ids":
             if not bool(((value == live.cumsum(1) - 1) | ~live).all()):
                 raise ValueError("position_ids other than each token's rank in its row are not supported")
-        elif not (name == "mm_encoder_outputs" and not value):
+        elif name in _ZERO_FOR_TEXT or name.startswith(_MEDIA):
+            if bool(value.any()) if name in _ZERO_FOR_TEXT else len(value):
+                raise ValueError(f"images, video and audio are not supported: got {name}")
+        else:
             raise ValueError(f"the model input {name} is not supported")

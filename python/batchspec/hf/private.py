@@ -1,9 +1,10 @@
 """Every use of a private name of transformers. A new release can break this file and no other."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
 
 def stock_defaults() -> dict[str, Any]:
@@ -24,8 +25,12 @@ def pad_id(config: Any) -> int:
     return 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
 
 
-def prefix_function(processor: Any) -> Any:
-    return processor._prefix_allowed_tokens_fn
+def calling_streamer() -> Any:
+    """The streamer of the innermost `generate` on the stack, which it keeps from a `custom_generate`."""
+    code, frame = inspect.unwrap(GenerationMixin.generate).__code__, inspect.currentframe()
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame.f_locals["streamer"] if frame else None
 
 
 def attention_name(config: Any) -> str | None:

@@ -56,6 +56,9 @@ def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
 def _text(part: Any) -> str:
     if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if any(medium in str(kind) for medium in ("image", "video", "audio")):
+        raise ValueError(f"images, video and audio are not supported: got {kind}")
     raise ValueError(f'each part of a message must be {{"type": "text", "text": ...}}, not {part!r:.60}')
 
 

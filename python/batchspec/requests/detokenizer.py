@@ -140,9 +140,10 @@ class Updates:
 
 def _result(row: Sequence, text: str | None) -> Result:
     assert row.finish_reason is not None
+    scored = None if row.prompt_logprobs is None or row.awaits_prompt_logprobs else list(row.prompt_logprobs)
     return Result(
         *(row.new_tokens, text, row.finish_reason, row.num_prompt_tokens),
-        *(row.logprobs, row.top_logprobs, row.prompt_logprobs, row.error),
+        *(row.logprobs, row.top_logprobs, scored, row.error),
     )
 
 

@@ -71,7 +71,10 @@ class Grammars:
         """Takes about a second."""
         import llguidance.hf
 
-        return llguidance.hf.from_tokenizer(self._tokenizer)
+        try:
+            return llguidance.hf.from_tokenizer(self._tokenizer)
+        except ValueError as error:
+            raise ValueError(f"llguidance does not support this tokenizer: {error}") from error
 
     def _compile(self, kind: str, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits

@@ -24,7 +24,7 @@ from batchspec.requests.settings import PENALTIES, PROCESSING, check_integer, is
 _DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
 # Below this temperature the best token is certain, and dividing by it could overflow.
 _COLDEST = 1e-20
-_WARPERS = tuple(
+WARPERS = tuple(
     getattr(transformers, f"{name}LogitsWarper")
     for name in ("Temperature", "TopK", "TopP", "MinP", "TopH", "Typical", "Epsilon", "Eta")
 )
@@ -55,10 +55,11 @@ class Intake:
             seed = int(torch.randint(2**62, (), device="cpu"))
 
         sequences = []
+        scored: list[float | None] | None = [None] if settings.get("prompt_logprobs") else None
         for sample in range(settings.get("num_return_sequences") or 1):
             row = Sequence(index, list(tokens), len(tokens), max_length, sample)
             row.seed = seed if seed is None or not sample else derive(seed, -1 - sample)
-            row.opens_turn = opens_turn
+            row.opens_turn, row.prompt_logprobs = opens_turn, scored
             row.skip_special_tokens = settings.get("skip_special_tokens") is not False
             _add_logprobs(row, settings, facts)
             self._add_processors(row, settings, facts)
@@ -119,7 +120,7 @@ class Intake:
             device=facts.device,
         )
         split = len(steps)
-        while split and type(steps[split - 1]) in _WARPERS:
+        while split and type(steps[split - 1]) in WARPERS:
             split -= 1
         row.processors = tuple(steps[:split])
         warpers = tuple(map(_on_any_device, steps[split:]))
@@ -158,7 +159,6 @@ def _add_logprobs(row: Sequence, settings: dict[str, Any], facts: ModelFacts) ->
         raise ValueError(f"top_logprobs={row.num_top_logprobs} exceeds the vocabulary of {facts.vocab_size}")
     row.top_logprobs = [] if row.num_top_logprobs else None
     row.logprobs = [] if settings.get("logprobs") or row.num_top_logprobs else None
-    row.prompt_logprobs = [None] if settings.get("prompt_logprobs") else None
 
 
 def _on_any_device(warper: Any) -> Any:

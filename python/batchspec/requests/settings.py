@@ -81,6 +81,8 @@ def is_set(name: str, value: Any) -> bool:
 def from_config(config: Any) -> dict[str, Any]:
     """The settings of a `GenerationConfig` that bear on the output."""
     values = {name: getattr(config, name, None) for name in (*SUPPORTED, *REFUSED)}
+    if isinstance(top_k := values["top_k"], int | float) and top_k % 1 == 0:  # checkpoints hold -1 and 20.0
+        values["top_k"] = max(int(top_k), 0)
     if config.cache_implementation == "quantized":
         values["cache_implementation"] = "quantized"
     return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,51 @@
+"""Adds to a draft the tokens that a row's grammar forces. No model has to guess those."""
+
+from dataclasses import dataclass
+
+from batchspec.cache.base import STEADY, KVCache
+from batchspec.cache.ragged import RaggedCache
+from batchspec.drafters.proposer import Draft
+from batchspec.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Forcing:
+    """Forced tokens are certain, so the only question is how many of them a round has room for.
+
+    Args:
+        knee: the tokens that double a forward's time.
+        padding_cost: what a short row's unused position costs, as a share of a token.
+        most: the longest draft that forced tokens may make.
+    """
+
+    knee: int
+    padding_cost: float
+    most: int
+
+    @classmethod
+    def for_cache(cls, cache: KVCache, enabled: bool) -> "Forcing":
+        packs = isinstance(cache, RaggedCache) and not cache.pad  # then padding takes only its logits
+        return cls(
+            24 if cache.model.device.type == "cpu" else 256, 0.15 if packs else 1, (STEADY - 1) * enabled
+        )
+
+    def amend(self, rows: list[Sequence], draft: Draft, cache: KVCache) -> tuple[Draft, list[int]]:
+        """The draft to verify, and how many tokens at the start of each row's are still the proposer's."""
+        if not any(row.constraint for row in rows):
+            return draft, draft.counts
+        own = [tokens[:count] for tokens, count in zip(draft.tokens.tolist(), draft.counts, strict=True)]
+        drafts, shared = list(own), list(draft.counts)
+        for i, row in enumerate(rows):
+            if row.constraint:
+                valid, forced = row.constraint.continuation(row.tokens, own[i])
+                drafts[i], shared[i] = (own[i][:valid] + forced)[: row.remaining - 1], valid
+        lengths = [min(len(tokens), max(self.most, n)) for tokens, n in zip(drafts, shared, strict=True)]
+        lengths = cache.limit(rows, lengths)
+        widths = range(min(max(shared), max(lengths)), max(lengths) + 1)
+        width = max(widths, key=lambda width: self._speed(lengths, width))
+        return Draft.of([tokens[: min(n, width)] for tokens, n in zip(drafts, lengths, strict=True)]), shared
+
+    def _speed(self, lengths: list[int], width: int) -> float:
+        """One row's long draft makes the logits, or the whole forward, wide for all."""
+        tokens = sum(min(length, width) + 1 for length in lengths)
+        return tokens / (self.knee + tokens + self.padding_cost * (len(lengths) * (width + 1) - tokens))

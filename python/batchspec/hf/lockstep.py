@@ -1,0 +1,151 @@
+"""Stock `generate`'s steps over a speculative round, for callbacks that expect the whole padded batch."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from batchspec.cache.base import KVCache
+from batchspec.drafters.proposer import Draft
+from batchspec.engine.choice import Rule
+from batchspec.engine.engine import Loops
+from batchspec.engine.loop import Loop
+from batchspec.engine.sampler import NO_TOKEN
+from batchspec.engine.scheduler import Fits, Scheduler
+from batchspec.engine.sequence import Sequence, Warpers
+from batchspec.hf import private
+from batchspec.requests.intake import WARPERS
+from batchspec.stats import Stats
+from specdec_kernels.transfer import upload
+
+
+class AllAtOnce(Scheduler):
+    def __init__(self) -> None:
+        super().__init__(0, 0)
+
+    def admit(self, fits: Fits) -> None:
+        if len(self.waiting) > 1 and not fits(list(self.waiting)):
+            raise ValueError("with callbacks a batch runs as one, and this one does not fit in kv_budget")
+        self.live += self.waiting
+        self.waiting.clear()
+
+
+class Lockstep:
+    """Takes the place of a loop's sampler and forcing. A round gains the tokens that every row accepts.
+
+    As in stock, a row that has ended stays in the batch and is fed padding, if there is an EOS to end it.
+    """
+
+    def __init__(
+        self, input_ids: Tensor, processors: list[tuple[Any, bool]], criteria: Any, config: Any, streamer: Any
+    ) -> None:
+        """Each processor comes with whether `generate` built it."""
+        self.sequences, self._processors, self._criteria = input_ids, processors, criteria
+        self.scores: tuple[Tensor, ...] | None = None
+        self.logits: tuple[Tensor, ...] | None = None
+        if config.return_dict_in_generate:
+            self.scores, self.logits = (
+                () if config.output_scores else None,
+                () if config.output_logits else None,
+            )
+        self._pad = private.pad_id(config) if has_eos(criteria) else None
+        self._streamer, self._ended = streamer, [False] * len(input_ids)
+        self._inference, self._device = torch.is_inference_mode_enabled(), torch.get_default_device()
+
+    def steering(self, loops: Loops) -> Loops:
+        self._loops = loops
+        return self
+
+    def open(self, stats: Stats) -> Loop:
+        loop = self._loops.open(stats)
+        self._sampler, self.exact = loop.sampler, loop.sampler.exact
+        part: Any = self
+        return dataclasses.replace(loop, sampler=part, forcing=part)
+
+    def put_back(self, loop: Loop) -> None:
+        self._loops.put_back(loop)
+
+    def amend(self, rows: list[Sequence], draft: Draft, cache: KVCache) -> tuple[Draft, list[int]]:
+        """No row gets past the shortest draft, and a row that is being padded needs none."""
+        padded = [self._pad is not None and ended for ended in self._ended]
+        shortest = min(count for count, skip in zip(draft.counts, padded, strict=True) if not skip)
+        width = min(cache.limit(rows, [shortest] * len(rows)))
+        own = draft.tokens[:, :width].tolist()
+        drafts = [[self._pad] * width if skip else tokens for tokens, skip in zip(own, padded, strict=True)]
+        return Draft.of(drafts), [0 if skip else width for skip in padded]
+
+    def commit(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
+        accepted = 0
+        for position, guesses in enumerate([*draft.T.tolist(), None]):
+            tokens = self._step(rows, logits[:, position])
+            accepted += tokens == guesses
+            if tokens != guesses or any(row.finish_reason for row in rows):
+                break
+        return [accepted] * len(rows)
+
+    def _step(self, rows: list[Sequence], logits: Tensor) -> list[int]:
+        with self._callers_modes():
+            raw = logits.to(self.sequences.device, torch.float32, copy=True)
+            scores = self._process(rows, raw)
+        self.scores = None if self.scores is None else (*self.scores, scores)
+        self.logits = None if self.logits is None else (*self.logits, raw)
+
+        tokens: list[int] = self._sampler.draw(
+            [Rule.of(r)._replace(warpers=Warpers()) for r in rows], scores
+        ).tolist()
+        if self._pad is not None:
+            tokens = [self._pad if ended else token for token, ended in zip(tokens, self._ended, strict=True)]
+        if -1 in tokens:
+            rows[tokens.index(-1)].fail(NO_TOKEN)
+            return []
+        for row, token in zip(rows, tokens, strict=True):
+            row.tokens.append(token)
+
+        with self._callers_modes():
+            column = torch.tensor(tokens, device="cpu")
+            self.sequences = torch.cat([self.sequences, column.to(self.sequences.device)[:, None]], dim=1)
+            stops = self._criteria(self.sequences, self.scores).tolist()
+            if self._streamer is not None:
+                self._streamer.put(column)
+        for i, row in enumerate(rows):
+            self._ended[i] = self._ended[i] or stops[i] or any(check(row.tokens) for check in row.stop_checks)
+        if all(self._ended) or not rows[0].remaining:
+            for row in rows:
+                row.finish_reason = "stop"
+        return tokens
+
+    def _process(self, rows: list[Sequence], scores: Tensor) -> Tensor:
+        """In stock's order. Those that `generate` built for the batch give way to each row's own."""
+        for processor, built in self._processors:
+            if not built or (type(processor) in WARPERS and rows[0].seed is not None):
+                scores = LogitsProcessorList([processor])(self.sequences, scores)
+            elif type(processor) not in WARPERS:
+                parts = [
+                    _as_alone(row, type(processor), part) for row, part in zip(rows, scores, strict=True)
+                ]
+                scores = torch.cat(parts).to(scores.device)
+        return scores
+
+    @contextmanager
+    def _callers_modes(self) -> Iterator[None]:
+        """A callback may keep the tensors that it gets, and change them after the call."""
+        device = nullcontext() if self._device.type == "cpu" else self._device
+        with torch.inference_mode(self._inference), torch.no_grad(), device:
+            yield
+
+
+def has_eos(criteria: Any) -> bool:
+    """Stock's test for whether rows that have ended are padded. Otherwise they go on until all have."""
+    return any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+
+
+def _as_alone(row: Sequence, kind: type, scores: Tensor) -> Tensor:
+    scores = scores[None]
+    for processor in row.processors:
+        if type(processor) is kind:
+            scores = processor(upload(torch.tensor([row.tokens], device="cpu"), scores.device), scores)
+    return scores
