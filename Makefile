@@ -11,8 +11,8 @@ export PATH := $(BIN):$(PATH)
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev $(VENV)/.built
-	$(PYTEST) $(ARGS)
+test: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles
+	PYTHONPATH=$(abspath $(VENV))/oracles $(PYTEST) $(ARGS)
 
 # What depends on transformers or Triton, again on their oldest supported releases. Those shadow the
 # environment's own, whose pytest plugins would then not load.
@@ -55,6 +55,11 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 $(VENV)/.oldest: pyproject.toml $(VENV)/.pip
 	rm -rf $(VENV)/oldest
 	$(BIN)/python -m pip install -q --no-warn-conflicts --group oldest --target $(VENV)/oldest
+	touch $@
+
+$(VENV)/.oracles: pyproject.toml $(VENV)/.pip
+	rm -rf $(VENV)/oracles
+	$(BIN)/python -m pip install -q --no-deps --group oracles --target $(VENV)/oracles
 	touch $@
 
 $(VENV)/.built: $(VENV)/.demo $(NATIVE)

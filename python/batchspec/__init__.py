@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from batchspec.engine.engine import Engine
     from batchspec.errors import UnsupportedModelError
     from batchspec.hf.dynamic_cache import realign_cache
+    from batchspec.loading import load_draft
     from batchspec.messages import Request, Result, Update
     from batchspec.stats import Stats
 
@@ -21,6 +22,7 @@ __all__ = [
     "Stats",
     "UnsupportedModelError",
     "Update",
+    "load_draft",
     "realign_cache",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "Stats": "stats",
     "UnsupportedModelError": "errors",
     "Update": "messages",
+    "load_draft": "loading",
     "realign_cache": "hf.dynamic_cache",
 }
 

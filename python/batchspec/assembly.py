@@ -8,6 +8,9 @@ from typing import Any
 from torch import nn
 
 from batchspec import loading
+from batchspec.drafters.heads.head import Head
+from batchspec.drafters.heads.load import as_head
+from batchspec.drafters.heads.source import HeadSource
 from batchspec.drafters.model import ModelProposer
 from batchspec.drafters.ngram import NgramDrafter
 from batchspec.drafters.proposer import DraftCost, Proposer
@@ -19,6 +22,7 @@ from batchspec.engine.sampler import Sampler
 from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
 from batchspec.engine.tally import FixedLength, LengthPolicy
 from batchspec.model.source import Model
+from batchspec.model.survey import unwrap
 from batchspec.model.workspace import Workspace
 from batchspec.options import Options
 from batchspec.stats import Meter, Stats
@@ -29,11 +33,11 @@ OpenProposer = Callable[[Workspace, Meter, Sampler], Proposer]
 class Assembly:
     def __init__(self, target: Any, draft: Any, tokenizer: Any, options: Options) -> None:
         self._options = options
-        self.target = self._model(
-            "target", target, "ragged" if options.compile else options.layout, options.exact
-        )
+        head, layout = as_head(draft, unwrap(target)), "ragged" if options.compile else options.layout
+        taps = head.taps if head and options.num_draft_tokens else ()
+        self.target = self._model("target", target, layout, options.exact, taps)
         self.draft: Model | None = None
-        self._open_proposer, cost = self._proposer(draft, tokenizer)
+        self._open_proposer, cost = self._proposer(head or draft, tokenizer)
         self.lengths: LengthPolicy
         if draft is None or options.num_draft_tokens == 0:
             self._open_proposer, self.lengths = _nothing, FixedLength(0)
@@ -75,21 +79,32 @@ class Assembly:
         self._idle.clear()
         self._graph_failures.clear()
 
-    def _model(self, name: str, source: Any, layout: str, exact: bool) -> Model:
+    def _model(self, name: str, source: Any, layout: str, exact: bool, taps: tuple[int, ...] = ()) -> Model:
         given = self._options
         return Model(
-            name, source, layout, given.backend, exact, given.compile, given.cuda_graphs, given.prefix_sharing
+            name,
+            source,
+            layout,
+            given.backend,
+            exact,
+            given.compile,
+            given.cuda_graphs,
+            given.prefix_sharing,
+            taps=taps,
         )
 
     def _proposer(self, draft: Any, tokenizer: Any) -> tuple[OpenProposer, DraftCost]:
         if draft is None:
             return _nothing, DraftCost()
+        if isinstance(draft, Head):
+            source = HeadSource(draft, self.target)
+            return source.open, source.cost
         if isinstance(draft, Drafter):
             return lambda *_: DrafterProposer(draft), DraftCost(per_token=False)
         if isinstance(draft, str):
             if draft != "ngram":
                 raise ValueError(
-                    f'draft={draft!r} is not "ngram"; Decoder.from_pretrained loads models by name'
+                    f'draft={draft!r} is not "ngram" or "mtp"; Decoder.from_pretrained loads models by name'
                 )
             return lambda *_: DrafterProposer(NgramDrafter()), DraftCost(per_token=False)
         if not isinstance(draft, nn.Module):

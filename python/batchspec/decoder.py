@@ -34,7 +34,8 @@ class Decoder:
 
     Args:
         target: a transformers causal language model, which may be wrapped by PEFT.
-        draft: a smaller model with the same token ids, "ngram", a `Drafter`, or None for plain decoding.
+        draft: a smaller model with the same token ids, what `load_draft` returns, "mtp", "ngram", a
+            `Drafter`, or None for plain decoding.
         tokenizer: needed for text prompts, text results and stop strings. A processor will do.
         schedule: "exspec" refills a finished row's place at once; "eqspec" runs fixed batches.
         layout: "ragged", "aligned", or "auto" for the first where the model supports it.
@@ -118,7 +119,8 @@ class Decoder:
             target, dtype, device, revision=revision, experts_implementation=experts_implementation, **shared
         )
         if loading.is_name(draft) and draft != "ngram":
-            draft = loading.load_model(draft, dtype, model.device, **shared)
+            own = {"revision": revision} if draft == "mtp" else {}  # it lies in the target's checkpoint
+            draft = loading.load_draft(draft, model, dtype=dtype, **shared, **own)
         return cls(model, draft, tokenizer, **options)
 
     @property

@@ -22,6 +22,9 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from batchspec.drafters.heads.load import load_head, load_mtp
+from batchspec.model.survey import unwrap
+
 # Put before a chat template, it turns each message's text into a list of one part.
 _TEXT_AS_PARTS = (
     "{%- set given = namespace(messages=[]) -%}{%- for m in messages -%}"
@@ -137,6 +140,34 @@ def _read_json(name: str, file: str, hub: dict[str, Any]) -> dict[str, Any] | No
         return None
     content: dict[str, Any] | None = path and json.loads(Path(path).read_bytes())
     return content
+
+
+def load_draft(
+    name: str | os.PathLike[str],
+    target: Any,
+    *,
+    dtype: torch.dtype | str = "auto",
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    trust_remote_code: bool = False,
+    attn_implementation: str | None = None,
+) -> Any:
+    """The draft in a folder or on the Hub, for a loaded target. Its config tells which kind it is.
+
+    A DFlash or EAGLE-3 head, or with "mtp" the target's own prediction layer, gets the target's device and
+    dtype. An ordinary model gets its device, and alone takes `dtype` and the last two keywords.
+    """
+    if not is_name(name):
+        raise TypeError(f"a draft's name must be a string or a path, not {type(name).__name__}")
+    name, target = os.fspath(name), unwrap(target)
+    hub: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
+    hub["local_files_only"] = local_files_only
+    if head := load_mtp(target, hub) if name == "mtp" else load_head(name, target, hub):
+        return head
+    hub |= {"trust_remote_code": trust_remote_code, "attn_implementation": attn_implementation}
+    return load_model(name, dtype, target.device, **hub)
 
 
 def tokenizer_difference(target: Any, draft: Any, tokenizer: Any) -> str | None:

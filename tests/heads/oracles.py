@@ -5,7 +5,8 @@ that draft. It starts from nothing each time, with hidden states from a stock fo
 """
 
 import copy
-import importlib
+import functools
+import importlib.util
 import json
 import sys
 import warnings
@@ -34,6 +35,7 @@ SIZES = {
     "rms_norm_eps": 1e-3,
     "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 @dataclass
@@ -48,9 +50,11 @@ def deep_target():
 
 
 def package(name):
-    """These need other releases of torch and transformers, so `make test` installs them without."""
-    pytest.importorskip(name.partition(".")[0], reason="it is installed by make test")
-    with warnings.catch_warnings():
+    """They ask for other releases of torch and transformers, so `make test` installs them on their own."""
+    if not importlib.util.find_spec(name.partition(".")[0]):
+        pytest.skip("make test installs this oracle")
+    limit = torch._dynamo.config.recompile_limit  # SpecForge raises it
+    with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=limit):
         warnings.simplefilter("ignore")
         return importlib.import_module(name)
 
@@ -67,8 +71,18 @@ def randomized(module):
 
 def states(model, tokens, indices):
     """Of every token but the last, which the target has not read."""
-    hidden = model(torch.tensor([tokens[:-1]]), output_hidden_states=True, use_cache=False).hidden_states
+    hidden = all_states(model, tokens)
     return torch.cat([hidden[i] for i in indices], dim=-1)
+
+
+def all_states(model, tokens):
+    return _twin(model)(torch.tensor([tokens[:-1]]), output_hidden_states=True, use_cache=False).hidden_states
+
+
+@functools.cache
+def _twin(model):
+    """Asking for hidden states leaves hooks on a model."""
+    return copy.deepcopy(model)
 
 
 def block(model, tokens):
@@ -96,7 +110,7 @@ def zlab(folder, **settings):
     scale = getattr(config, "dflash_config", {}).get("input_embedding_scale", 1)
 
     def oracle(tokens, draft):
-        hidden = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+        hidden = all_states(model, tokens)
         output = head(
             position_ids=torch.arange(len(tokens) - 1 + BLOCK)[None],
             noise_embedding=block(model, tokens) * scale,
@@ -169,14 +183,11 @@ def specforge(folder, pickled=False, **settings):
 
 
 def speculators(folder, family="llama", layers=1, **settings):
-    with mock.patch.dict(sys.modules):  # its training data needs packages of its own
-        sys.modules["speculators.train.data"] = mock.Mock()
-        library = package("speculators")
-        imported = dict(sys.modules)
-    sys.modules.update(imported)
-    model, sizes = deep_target(), SIZES | settings.pop("sizes", {})
+    sys.modules.setdefault("speculators.train.data", mock.Mock())  # its data loader needs many more packages
+    library = package("speculators")
+    model = deep_target()
     sizes = transformers.AutoConfig.for_model(
-        family, **sizes, vocab_size=VOCAB, num_hidden_layers=layers, attn_implementation="eager"
+        family, **SIZES, vocab_size=VOCAB, num_hidden_layers=layers, attn_implementation="eager"
     )
     config = library.Eagle3SpeculatorConfig(
         transformer_layer_config=sizes, draft_vocab_size=len(DRAFT_IDS), **settings
@@ -197,14 +208,22 @@ def speculators(folder, family="llama", layers=1, **settings):
     return Case(model, folder, oracle)
 
 
-def mtp(folder, family="glm4_moe", **sizes):
+def glm4_moe(folder):
+    return mtp(folder, "glm4_moe", **EXPERTS, n_routed_experts=4)
+
+
+def mtp(folder, family, **sizes):
     """transformers loads and runs the layer. It drafts one token, so the oracle feeds it its own output."""
-    model = AutoModelForCausalLM.from_pretrained(save_with_mtp(folder, family, **sizes))
+    model = AutoModelForCausalLM.from_pretrained(
+        save_with_mtp(folder, family, **sizes), experts_implementation="eager"
+    )
     twin = copy.deepcopy(model)
     if family.startswith("qwen3"):  # stock loads this layout only for the families that declare it
         twin.config.num_mtp_layers, twin.config.mtp_layer_types = 1, ["full_attention"]
-    if twin.config.num_hidden_layers < 46:  # it knows the MTP layers of the published sizes only
-        twin._keys_to_ignore_on_load_unexpected = [rf"layers\.{twin.config.num_hidden_layers}\.", "mtp"]
+    # By itself it finds the MTP layers of the published sizes only.
+    twin._keys_to_ignore_on_load_unexpected = [rf"layers\.{twin.config.num_hidden_layers}\.", "mtp"]
+    if family not in ("glm4_moe", "deepseek_v3") and transformers.__version__.startswith("5.17"):
+        pytest.skip("this release of transformers cannot load the layer, so there is no oracle")
     head = MtpModel.from_pretrained(twin).eval()
 
     def oracle(tokens, draft):

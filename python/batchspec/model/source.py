@@ -31,6 +31,7 @@ from batchspec.model.norms import fuse_norms
 from batchspec.model.packed import RAGGED, PackedForward
 from batchspec.model.runner import Forward, Runner
 from batchspec.model.survey import check_adapters, survey, survey_attention, unwrap
+from batchspec.model.taps import tapped
 from batchspec.model.trial import LayoutTrial, refusing
 from batchspec.model.workspace import Workspace, fingerprint, hooks
 from batchspec.stats import Meter
@@ -49,6 +50,7 @@ class Model:
     compile: bool = False
     cuda_graphs: bool | str = False
     prefix_sharing: bool = False
+    taps: tuple[int, ...] = ()  # the hidden states that a head reads
 
     def __post_init__(self) -> None:
         self.module = unwrap(self.source)
@@ -158,16 +160,16 @@ class Model:
             if not autocast_dtypes():
                 use_linear_op(module, self.compute_backend, always=False)
                 fuse_norms(module)
-            return LeftPaddedForward(facts, module)
+            return tapped(LeftPaddedForward(facts, module), self.taps)
         if not compiles:
-            return PackedForward(facts, self._packed_copy(), self.compute_backend)
+            return tapped(PackedForward(facts, self._packed_copy(), self.compute_backend), self.taps)
         compiled, self._compiled = self._compiled, None
         if compiled and compiled[0] == fingerprint(self.module):
             return compiled[1]
         steady = self._packed_copy(rows=8)
         if not self.exact:  # fusing would round differently from the eager forwards of prefill
             compile_layers(steady, len(facts.attention))
-        return PackedForward(facts, self._packed_copy(), self.compute_backend, steady)
+        return tapped(PackedForward(facts, self._packed_copy(), self.compute_backend, steady), self.taps)
 
     def _packed_copy(self, rows: int | None = None) -> nn.Module:
         module = clone(self.module, RAGGED)

@@ -89,20 +89,19 @@ class DFlash(Head):
         if not 0 <= self.mask_token_id < vocab_size(target):
             raise self._other_target(f"its mask token {self.mask_token_id} is not in the target's vocabulary")
 
-    def context(self, hidden: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values for the target's `[T, len(taps) * D]` states."""
+    def context(self, hidden: Tensor, positions: Tensor) -> list[Tensor]:
+        """Each layer's keys, then its values, for the target's `[T, len(taps) * D]` states."""
         features = self.hidden_norm(self.fc(hidden.to(self.norm.weight)))
         rotation = self.rotary(positions, features.dtype)
-        return [layer.self_attn.keys_and_values(features, rotation) for layer in self.layers]
+        return [part for layer in self.layers for part in layer.self_attn.keys_and_values(features, rotation)]
 
-    def forward(self, last_tokens: Tensor, positions: Tensor, memory: Memory, count: int) -> Tensor:
-        """The `[B, count, V]` logits that follow `[B]` tokens. `positions` are those of the packed blocks."""
-        ids = nn.functional.pad(last_tokens[:, None], (0, self.block_size - 1), value=self.mask_token_id)
-        x = embed(self.embed_tokens, ids.flatten(), self.norm.weight) * self._input_scale
+    def forward(self, ids: Tensor, positions: Tensor, memory: Memory, picks: Tensor) -> Tensor:
+        """From packed blocks to the `[len(picks), V]` logits for the picked masks."""
+        x = embed(self.embed_tokens, ids, self.norm.weight) * self._input_scale
         rotation = self.rotary(positions, x.dtype)
         for layer in self.layers:
             x = layer(x, rotation, memory)
-        logits: Tensor = self.lm_head(self.norm(x.unflatten(0, ids.shape)[:, 1 : count + 1]))
+        logits: Tensor = self.lm_head(self.norm(x[picks]))
         if self._output_scale != 1.0:
             logits = logits * self._output_scale
         return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits

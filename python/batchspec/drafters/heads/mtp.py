@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from batchspec.drafters.heads.checkpoint import Checkpoint, fill, refuse_tensors
 from batchspec.drafters.heads.head import Head, embed, place_of, vocab_size
 from batchspec.errors import UnsupportedModelError
+from batchspec.hf import private
 from batchspec.model.attention import SURVEY, Survey
 from batchspec.model.clone import clone
 from batchspec.model.facts import Attention
@@ -50,7 +51,10 @@ class Mtp(Head):
 
     @property
     def attention(self) -> tuple[Attention, ...]:
-        return self._attention
+        now = {"dtype": self.hnorm.weight.dtype, "device": self.hnorm.weight.device}
+        return tuple(
+            Attention(k._replace(**now), v._replace(**now), window) for k, v, window in self._attention
+        )
 
     def features(self, hidden: Tensor) -> Tensor:
         return hidden.to(self.hnorm.weight)
@@ -124,6 +128,7 @@ def _decoder(target: Any, tensors: dict[str, Tensor]) -> nn.Module:
         config=config,
         state_dict=tensors | {"embed_tokens.weight": torch.zeros(1, config.hidden_size)},
         dtype=dtype,
+        experts_implementation=private.experts_name(target.get_decoder().config),
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )

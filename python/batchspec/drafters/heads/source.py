@@ -1,0 +1,72 @@
+"""A head as a decoder holds it: opened as a proposer for each engine."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from batchspec.cache.memory import Memory
+from batchspec.drafters.heads.block import BlockProposer
+from batchspec.drafters.heads.chain import ChainProposer
+from batchspec.drafters.heads.dflash import DFlash
+from batchspec.drafters.heads.head import Head, place_of
+from batchspec.drafters.heads.proposer import HeadCache
+from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.model.graphs import Eager, Graphs, padded_size
+from batchspec.model.linears import use_linear_op
+from batchspec.model.norms import fuse_norms
+from batchspec.model.packed import RAGGED
+from batchspec.model.source import Model
+from batchspec.model.workspace import Workspace, fingerprint
+from batchspec.stats import Meter
+
+
+@dataclass
+class HeadSource:
+    head: Head
+    target: Model
+
+    @property
+    def cost(self) -> DraftCost:
+        share = _weights_read(self.head.borrowing(self.target.module)) / self.target.module.num_parameters()
+        if isinstance(self.head, DFlash):
+            return DraftCost(share, self.head.block_size - 1, per_token=False)
+        return DraftCost(share)
+
+    def open(self, workspace: Workspace, meter: Meter, sampler: Any) -> Proposer:
+        """The head follows its target to another device or dtype, and is replayed if the target is."""
+        target, place = self.target.module, place_of(self.target.module)
+        if place != ((keys := self.head.attention[0].keys).device, keys.dtype):
+            self.head = copy.deepcopy(self.head).to(*place)
+        graphs: Eager = sampler.graphs
+        if replays := isinstance(graphs, Graphs):
+            parts = self.head, target.get_input_embeddings(), target.get_output_embeddings()
+            network, memory = workspace.keep("draft", tuple(map(fingerprint, parts)), self._network)
+        else:
+            network, memory, graphs = self._network(), Memory(), Eager(place[0])
+        kind = BlockProposer if isinstance(self.head, DFlash) else ChainProposer
+        cache = HeadCache(
+            *(replace(facts := self.target.facts(), device=place[0]), memory, meter),
+            *(self.target.prefix_sharing and not facts.states, _few_sizes if replays else None),
+            heads=[heads for layer in network.attention for heads in (layer.keys, layer.values)],
+            lookahead=kind.lookahead,
+        )
+        return kind(network, cache, graphs, sampler.guess, self.target.compute_backend)
+
+    def _network(self) -> Any:
+        network = self.head.borrowing(self.target.module, RAGGED)
+        use_linear_op(network, self.target.compute_backend, always=False)
+        fuse_norms(network)
+        return network
+
+
+def _weights_read(network: Any) -> int:
+    return sum(
+        weight.numel()
+        for part in network.children()
+        if part is not network.embed_tokens
+        for weight in part.parameters()
+    )
+
+
+def _few_sizes(tokens: int) -> int:
+    return max(8, padded_size(tokens))

@@ -1,0 +1,85 @@
+"""Runs a decoder whose head's drafts are recorded, and replaced by ones of scripted quality."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+from batchspec import Decoder, load_draft
+from batchspec.drafters.heads.proposer import HeadProposer
+from batchspec.drafters.proposer import Draft
+from batchspec.engine.sampler import Sampler
+from tests.decoding.models import oracle, prompts, tokens
+
+PROMPTS = prompts((3, 9, 1, 14))
+
+
+@dataclass
+class Drafted:
+    history: list[int]
+    done: int  # new tokens in the history
+    seed: int | None
+    tokens: list[int]
+    logits: torch.Tensor | None  # a replayed graph shows none
+
+
+def decoder_for(case, **options):
+    draft = (
+        case.draft if isinstance(case.draft, str | torch.nn.Module) else load_draft(case.draft, case.target)
+    )
+    settings = {"batch_size": 3, "num_draft_tokens": 3} | options
+    return Decoder(case.target, draft, **settings)
+
+
+@contextlib.contextmanager
+def recording(answers, logits=True):
+    """A random head is hardly ever right. So the target gets drafts of which it accepts none, some or all."""
+    drafted, seen = [], []
+    propose, guess = HeadProposer.propose, Sampler.guess
+
+    def spy(sampler, rows, ahead, size, width=1):
+        step = guess(sampler, rows, ahead, size, width)
+
+        def function(plan, scores):
+            seen.append(scores.view(size, width, -1).clone())
+            return step.function(plan, scores)
+
+        return step._replace(function=function) if logits else step
+
+    def scripted(proposer, rows, counts):
+        seen.clear()
+        real = propose(proposer, rows, counts)
+        script, scores = torch.full_like(real.tokens, -1), iter(torch.cat(seen, 1) if seen else ())
+        for i, (row, count) in enumerate(zip(rows, real.counts, strict=True)):
+            assert (real.tokens[i, count:] == -1).all()
+            if count:
+                found = next(scores)[:count] if logits else None
+                done = len(row.tokens) - row.num_prompt_tokens
+                drafted.append(
+                    Drafted(list(row.tokens), done, row.seed, real.tokens[i, :count].tolist(), found)
+                )
+                script[i, :count] = torch.tensor(answers[row.index][done : done + count])
+                script[i, (row.index + len(drafted)) % 4 : count] ^= 1
+        return Draft(script, real.counts)
+
+    with mock.patch.object(HeadProposer, "propose", scripted), mock.patch.object(Sampler, "guess", spy):
+        yield drafted
+
+
+def assert_drafts_as_oracle(case, decoder, prompts=PROMPTS, new_tokens=9, logits=True):
+    """The output is the target's, and each round's draft for each row is that of the head's oracle."""
+    answers = oracle(case.target, prompts, max_new_tokens=new_tokens)
+    with recording(answers, logits) as drafted:
+        assert tokens(decoder.generate(prompts, max_new_tokens=new_tokens)) == answers
+    stats = decoder.stats
+    assert 0 < stats.num_accepted_draft_tokens < stats.num_draft_tokens
+    for prompt in prompts:
+        assert any(found.history[: len(prompt)] == prompt for found in drafted)
+    with torch.no_grad():
+        for found in drafted:
+            expected = case.oracle(found.history, found.tokens)
+            assert found.tokens == expected.argmax(-1).tolist()
+            if logits:
+                torch.testing.assert_close(found.logits, expected, rtol=0, atol=5e-4)
+    return drafted

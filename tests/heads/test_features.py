@@ -1,0 +1,142 @@
+"""Each kind of head with the decoder's other features. The drafts must stay those of the head's oracle."""
+
+import copy
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from batchspec import Decoder
+from batchspec.cache.base import KVCache
+from batchspec.engine.noise import derive
+from bench import heads as benchmark
+from bench.stand_in import graphs_on_cpu
+from specdec_kernels import gumbel_argmax
+from tests.decoding.models import oracle, prompts, target, tokens
+from tests.decoding.support import MODES
+from tests.heads import oracles
+from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for, recording
+
+OPTIONS = [MODES[0], MODES[1] | {"batch_size": 2}, MODES[2] | {"exact": True}]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(map(str, options.values())))
+def test_options(case, options):
+    assert_drafts_as_oracle(case, decoder_for(case, **options), new_tokens=7)
+
+
+@pytest.mark.parametrize("layout", ["aligned", "ragged"])
+def test_graphs(case, layout):
+    model = copy.deepcopy(case.target)
+    if case.draft == "mtp":
+        model.set_experts_implementation("batched_mm")
+    case = dataclasses.replace(case, target=model)
+    with graphs_on_cpu():
+        decoder = decoder_for(case, layout=layout, cuda_graphs=True)
+        assert_drafts_as_oracle(case, decoder, new_tokens=7, logits=False)
+    (graphs,) = decoder._parts._idle[0]._graphs.values()
+    assert graphs._owners["draft"].graphs
+    assert graphs._owners["draft's context"].graphs
+
+
+@pytest.mark.parametrize("layout", ["aligned", "ragged"])
+def test_chunked_prefill_across_pages(case, layout, monkeypatch):
+    def start(cache, start=KVCache.__post_init__):
+        start(cache)
+        cache._chunk = 25
+
+    monkeypatch.setattr(KVCache, "__post_init__", start)
+    assert_drafts_as_oracle(case, decoder_for(case, layout=layout), prompts((61, 2, 70)), new_tokens=6)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_prefix_sharing(case, batch_size):
+    """The rows part around a page's end, where an entry that looks a token ahead could be stale."""
+    first, other = prompts((80, 80))
+    rows = [first, *(first[:common] + other[common:] for common in (64, 65, 30))]
+    decoder = decoder_for(case, batch_size=batch_size)
+    assert_drafts_as_oracle(case, decoder, rows, new_tokens=5)
+    assert decoder.stats.num_cached_prompt_tokens >= 63 + 64 + 29
+
+
+def test_a_sampled_draft_gets_the_targets_noise(case):
+    settings = {"max_new_tokens": 7, "do_sample": True, "temperature": 2.0, "top_k": 0, "seed": [5, 6, 7, 8]}
+    answers = tokens(Decoder(case.target).generate(PROMPTS, **settings))
+    with recording(answers) as drafted:
+        assert tokens(decoder_for(case).generate(PROMPTS, **settings)) == answers
+    assert any(found.tokens != found.logits.argmax(-1).tolist() for found in drafted)
+    for found in drafted:
+        with torch.no_grad():
+            logits = case.oracle(found.history, found.tokens)
+        keys = torch.tensor([derive(found.seed, found.done + i) for i in range(len(logits))])
+        assert found.tokens == gumbel_argmax(logits / 2.0, keys, torch.zeros_like(keys).bool()).tolist()
+
+
+def test_its_cache_counts_against_the_budget(case):
+    def needed(decoder):
+        with pytest.raises(ValueError, match="kv_budget") as refusal:
+            decoder.generate(PROMPTS[:1], max_new_tokens=30)
+        return int(str(refusal.value).split("need ")[1].split()[0].replace(",", ""))
+
+    budget = needed(decoder_for(case, kv_budget=1))
+    assert budget > needed(Decoder(case.target, kv_budget=1))
+    decoder = decoder_for(case, kv_budget=budget)
+    assert_drafts_as_oracle(case, decoder, PROMPTS[:2], new_tokens=6)
+    assert decoder.stats.peak_kv_bytes <= budget
+
+
+def test_rows_come_and_go(case):
+    """Each row gets a random k, so that rows also sit out drafts and must be current afterwards."""
+    generator, rows = random.Random(0), prompts([1 + 5 * i % 17 for i in range(7)])
+    answers, results = oracle(case.target, rows, max_new_tokens=8), {}
+    decoder = decoder_for(case, window=4)
+    decoder._parts.lengths.choose = lambda rows: [generator.randrange(min(4, row.remaining)) for row in rows]
+    with recording(answers) as drafted, decoder.engine(max_new_tokens=8) as engine:
+        waiting = list(rows)
+        while waiting or engine.num_unfinished:
+            if waiting and generator.random() < 0.6:
+                engine.add(waiting.pop(0))
+            if generator.random() < 0.15:
+                engine.abort(generator.randrange(len(rows)))
+            results |= {update.index: update.result for update in engine.step() if update.result}
+        proposer = engine._loop.proposer
+        pool = proposer.caches[0]._pool
+        assert len(pool.free) + len(pool.idle) == pool.total
+        assert not getattr(proposer, "_last", None)
+    assert {result.finish_reason for result in results.values()} == {"abort", "length"}
+    for index, result in results.items():
+        assert result.token_ids == answers[index][: len(result.token_ids)]
+    assert drafted
+    with torch.no_grad():
+        for found in drafted:
+            torch.testing.assert_close(
+                found.logits, case.oracle(found.history, found.tokens), rtol=0, atol=5e-4
+            )
+
+
+def test_the_target_is_left_as_found_and_may_be_cast(case):
+    model = copy.deepcopy(case.target)
+
+    def state():
+        return [(set(vars(part)), list(part._forward_hooks), part.training) for part in model.modules()]
+
+    before, decoder = state(), decoder_for(dataclasses.replace(case, target=model))
+    decoder.generate(PROMPTS, max_new_tokens=4)
+    assert state() == before
+    for cast, autocast in ((torch.float32, True), (torch.bfloat16, False)):
+        model.to(cast)
+        with torch.autocast("cpu", enabled=autocast):
+            decoder.generate(PROMPTS, max_new_tokens=4)
+        assert decoder.stats.num_draft_tokens
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "bloom"])
+def test_targets_whose_layers_are_not_llamas(family, tmp_path):
+    case = oracles.assistant(tmp_path, target(family))
+    assert_drafts_as_oracle(case, decoder_for(case), new_tokens=6)
+
+
+def test_the_benchmark_stays_on_its_script(tmp_path):
+    flags = f"--shape tiny --device cpu --batch 2 --rounds 2 --output {tmp_path}/out.json"
+    assert benchmark.main(flags.split()) == 0

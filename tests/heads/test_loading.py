@@ -1,0 +1,152 @@
+"""What loads as which kind of draft, and what is refused before any decoding."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from batchspec import Decoder, UnsupportedModelError, cli, load_draft
+from tests.decoding.models import TEXT_VOCAB, build, draft, oracle, target, tokenizer
+from tests.heads import oracles
+from tests.heads.oracles import DEPTH, EXPERTS, deep_target, edit_config, edit_tensors
+from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Each call gives a new copy of that form's folder."""
+    made = {}
+
+    def copy_of(form):
+        if form not in made:
+            getattr(oracles, form)(made.setdefault(form, tmp_path_factory.mktemp(form)))
+        return shutil.copytree(made[form], tmp_path_factory.mktemp(form), dirs_exist_ok=True)
+
+    return copy_of
+
+
+def test_an_ordinary_model_loads_as_one(tmp_path):
+    draft().save_pretrained(tmp_path)
+    loaded = load_draft(tmp_path, target(), dtype="bfloat16")
+    assert type(loaded) is type(draft())
+    assert loaded.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", ["dflash", "mtp"])
+def test_the_command_line_takes_a_head(kind, tmp_path, capsys):
+    folder = oracles.save_with_mtp(
+        tmp_path / "t", "glm4_moe", **EXPERTS, n_routed_experts=4, vocab_size=TEXT_VOCAB
+    )
+    tokenizer().save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    name = kind if kind == "mtp" else str(oracles.assistant(tmp_path / "head", model).draft)
+    decoder = Decoder.from_pretrained(folder, name, device="cpu", num_draft_tokens=2)
+    (result,) = decoder.generate(["Hello"], max_new_tokens=6)
+    assert [result.token_ids] == oracle(model, [tokenizer().encode("Hello")], max_new_tokens=6)
+    assert decoder.stats.num_draft_tokens
+
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "Hello"}))
+    flags = f"--target {folder} --draft {name} --input {tmp_path}/in.jsonl --output {tmp_path}/out.jsonl"
+    assert cli.main(["generate", *flags.split(), "--raw", "--max-new-tokens", "6", "--device", "cpu"]) == 0
+    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == result.text
+
+
+def test_only_the_shards_with_the_mtp_layer_are_opened(tmp_path):
+    case = oracles.glm4_moe(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    (tmp_path / "model.safetensors").unlink()
+    shards = {name: f"{'mtp' if '.layers.2.' in name else 'absent'}.safetensors" for name in tensors}
+    save_file({name: tensors[name] for name in tensors if ".layers.2." in name}, tmp_path / "mtp.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_drafts_as_oracle(case, decoder_for(case), PROMPTS[:2])
+
+
+@pytest.mark.parametrize("form", ["zlab", "assistant", "specforge"])
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({"hidden_size": 16}, "hidden size of 32, and the target has 16"),
+        ({"num_hidden_layers": 2}, "8 layers, and the target has 2|reads hidden states"),
+        ({"vocab_size": 5}, "vocabulary of 64, and the target has 5|mask token 5"),
+    ],
+)
+def test_a_head_for_another_target_is_refused(folders, form, sizes, cause):
+    folder, other = folders(form), target(**{"num_hidden_layers": DEPTH} | sizes)
+    with pytest.raises(UnsupportedModelError, match=f"made for another target.*({cause})"):
+        load_draft(folder, other)
+    with pytest.raises(UnsupportedModelError, match=f"made for another target.*({cause})"):
+        Decoder(other, load_draft(folder, deep_target()))
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "cause"),
+    [
+        ("zlab", {"hidden_norm.weight": None}, r"missing tensors \(hidden_norm.weight\)"),
+        ("zlab", {"markov_head.weight": torch.ones(1)}, r"unknown tensors \(markov_head.weight\)"),
+        ("assistant", {"encoder.fc.weight": torch.ones(32, 32)}, r"fc.weight is \[32, 32\], not \[32, 64\]"),
+        ("specforge", {"midlayer.hidden_norm.weight": None}, "missing tensors.*hidden_norm"),
+        ("specforge", {"lm_head.weight": None}, "missing tensors.*lm_head"),
+        ("specforge", {"mask_hidden": torch.ones(1)}, "unknown tensors.*mask_hidden"),
+        ("specforge", {"d2t": None}, "no d2t"),
+        ("specforge", {"d2t": oracles.DRAFT_IDS}, "its d2t does not give"),
+        ("glm4_moe", {"model.layers.2.enorm.weight": None}, "missing tensors.*enorm"),
+        ("glm4_moe", {"model.layers.2.shared_head.norm.weight": None}, "missing tensors.*norm"),
+        ("glm4_moe", {"model.layers.2.self_attn.o_proj.weight": None}, "missing tensors.*o_proj"),
+        ("glm4_moe", {"model.layers.2.mlp.gate.weight": torch.ones(1, 1)}, "wrong shape.*mlp.gate"),
+        ("glm4_moe", {"model.layers.2.mixer.weight": torch.ones(1)}, "unknown tensors.*mixer"),
+    ],
+)
+def test_a_faulty_tensor_is_refused_by_name(folders, form, changes, cause):
+    folder = folders(form)
+    model = AutoModelForCausalLM.from_pretrained(folder) if form == "glm4_moe" else deep_target()
+    edit_tensors(folder, changes)
+    with pytest.raises(UnsupportedModelError, match=cause):
+        load_draft("mtp" if form == "glm4_moe" else folder, model)
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "cause"),
+    [
+        ("zlab", {"dflash_config": {"selector_rank": 8}}, "DFlash2"),
+        ("zlab", {"dflash_config": {"markov_rank": 8}}, "DSpark"),
+        ("zlab", {"dflash_config": {"projector_type": "other"}}, "other projector"),
+        ("zlab", {"dflash_config": {}}, "mask_token_id"),
+        ("zlab", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ("zlab", {"hidden_size": None}, "no hidden_size"),
+        ("assistant", {"sliding_window": 2}, "shorter than the block"),
+        ("specforge", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE, 'dynamic'"),
+        ("specforge", {"architectures": ["PEagleDraftModel"]}, "P-EAGLE"),
+        ("specforge", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ("specforge", {"speculators_model_type": "dspark"}, "'dspark' form"),
+    ],
+)
+def test_a_variant_is_refused_by_name(folders, form, changes, cause):
+    edit_config(folder := folders(form), **changes)
+    with pytest.raises(UnsupportedModelError, match=cause):
+        load_draft(folder, deep_target())
+
+
+def test_an_earlier_eagle_does_not_pass_for_an_ordinary_model(tmp_path):
+    build(num_hidden_layers=1).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, {"fc.weight": torch.ones(32, 64)})
+    with pytest.raises(UnsupportedModelError, match="EAGLE-1 or EAGLE-2"):
+        load_draft(tmp_path, target())
+
+
+def test_a_folder_without_weights_is_refused(folders):
+    ((folder := folders("assistant")) / "model.safetensors").unlink()
+    with pytest.raises(OSError, match=r"found neither model\.safetensors"):
+        load_draft(folder, deep_target())
+
+
+def test_mtp_needs_a_checkpoint_with_such_a_layer(tmp_path):
+    model = copy.deepcopy(target())
+    with pytest.raises(UnsupportedModelError, match='draft="mtp": it was not loaded from a checkpoint'):
+        Decoder(model, "mtp")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedModelError, match='draft="mtp": its checkpoint has no MTP layer'):
+        Decoder(AutoModelForCausalLM.from_pretrained(tmp_path), "mtp")
