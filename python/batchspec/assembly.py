@@ -48,7 +48,7 @@ class Assembly:
                 "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
             )
         else:
-            self.lengths = DraftLength(24 if self.target.facts().device.type == "cpu" else 256, cost.share)
+            self.lengths = self._automatic_length(cost)
         self._graph_failures: dict[str, str] = {}
         self._idle: deque[Workspace] = deque(maxlen=1)
 
@@ -78,6 +78,14 @@ class Assembly:
     def release_memory(self) -> None:
         self._idle.clear()
         self._graph_failures.clear()
+
+    def _automatic_length(self, cost: DraftCost) -> DraftLength:
+        device, draft = self.target.facts().device.type, self.draft
+        if device != "cpu" and draft and draft.why_not_graphs(draft.facts()):
+            # Launching its kernels then takes longer than reading its weights.
+            modules = [len(list(model.module.modules())) for model in (draft, self.target)]
+            cost = cost._replace(share=max(cost.share, modules[0] / modules[1]))
+        return DraftLength(cost, device)
 
     def _model(self, name: str, source: Any, layout: str, exact: bool, taps: tuple[int, ...] = ()) -> Model:
         given = self._options

@@ -1,0 +1,117 @@
+"""What a forward costs by its tokens, learnt from the few noisy timings that decoding gives."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[np.float64]
+
+# Costs are held as logarithms, so every spread below is relative: 0.1 is about a tenth.
+_SIZES = 2 ** (np.arange(52) / 3)  # the tokens at which a curve is held
+_LOG_SIZES = np.log(_SIZES)
+_OCTAVES_APART = np.abs(np.log2(_SIZES[:, None] / _SIZES))
+_NOISE = 0.1  # of one timing
+_MEMORY = 500  # rounds in which what was learnt of a curve's shape fades
+_EARLY = 8  # timings, each of which weighs so much that another may revoke it
+
+
+class CostCurve:
+    """A Kalman filter over the logarithm of the cost at each size.
+
+    Sizes are correlated: one timing tells of its neighbours, and two far apart tell where the curve bends.
+    A change in the machine's speed moves all sizes alike, and so changes no comparison between them.
+
+    Args:
+        shapes: curves that it may resemble, one in each row.
+        local: the covariance of its departures from them.
+        level, drift: the spread of all sizes together, at first and from round to round.
+        warms_up: each size's first forward is slow, as where kernels are compiled and graphs captured.
+    """
+
+    def __init__(self, shapes: Array, local: Array, level: float, drift: float, warms_up: bool) -> None:
+        self._shapes, self._local = shapes, local + level**2
+        self._start([])
+        self._ageing = (self._covariance - level**2) / _MEMORY + drift**2
+        self._warms_up = warms_up
+        self._used: set[int] = set()
+        self._early: list[tuple[float, float]] = []
+        self.num_timings = 0
+        self.is_warm = False  # some size has run twice, so not every timing is a compilation's
+
+    @classmethod
+    def of_seconds(cls, bend: tuple[int, int], warms_up: bool) -> "CostCurve":
+        """Flat while reading the weights takes longer than the arithmetic, then in proportion to the tokens.
+
+        `bend` is the range of tokens in which one is expected to give way to the other.
+        """
+        shapes = [np.log(at**p + _SIZES**p) / p for at in np.geomspace(*bend, 16) for p in (1.7, 2.5, 4)]
+        steps = 0.06**2 * np.exp(-_OCTAVES_APART)  # a kernel's tiles, a graph's padding
+        return cls(np.array(shapes), steps, 20, 0.03, warms_up)
+
+    @classmethod
+    def of_share(cls, guess: float, warms_up: bool) -> "CostCurve":
+        """One model's time over another's."""
+        flat = np.full((1, len(_SIZES)), math.log(guess))
+        return cls(flat, 0.5**2 * np.exp(-_OCTAVES_APART / 4), 0.5, 0.01, warms_up)
+
+    def __call__(self, tokens: ArrayLike) -> Array:
+        return np.exp(np.interp(np.log(tokens), _LOG_SIZES, self._mean))
+
+    def spread(self, tokens: Array, over: float) -> Array:
+        """How uncertain the costs of these sizes are, as multiples of the cost of `over` tokens."""
+        a, b, covariance = _nearest(tokens), _nearest(over), self._covariance
+        return np.sqrt(np.maximum(covariance[a, a] + covariance[b, b] - 2 * covariance[a, b], 0))
+
+    def age(self) -> None:
+        """A round has passed."""
+        self._covariance = self._covariance + self._ageing
+
+    def add(self, tokens: float, cost: float) -> None:
+        """Compilations and stalls make a forward slow, and nothing makes one quick: so distrust the slow."""
+        at = int(_nearest(tokens))
+        if at in self._used:
+            self.is_warm = True
+        else:
+            self._used.add(at)
+            if self._warms_up or math.log(cost / self(tokens)) > 2.5 * math.sqrt(self._variance(at)):
+                return
+        self.num_timings += 1
+        timings = [(tokens, cost)]
+        if self.num_timings <= _EARLY:
+            self._early += timings
+            # Twice the tokens cost at most twice as much, so a timing far above that was a stall.
+            timings = [
+                (n, slow)
+                for n, slow in self._early
+                if all(slow < 1.4 * other * max(1, n / m) for m, other in self._early)
+            ]
+            self._start(timings)
+        for timing in timings:
+            self._update(*timing)
+
+    def _start(self, timings: list[tuple[float, float]]) -> None:
+        """Start from the shapes that suit these timings, since the filter is linear and a bend is not."""
+        weights = np.ones(len(self._shapes))
+        if timings:
+            tokens, costs = zip(*timings, strict=True)
+            misfit = (np.log(costs) - self._shapes[:, _nearest(tokens)]).var(1) * len(timings)
+            weights = np.exp((misfit.min() - misfit) / (2 * (2 * _NOISE) ** 2))
+        self._mean: Array = np.average(self._shapes, 0, weights)
+        apart = self._shapes - self._mean
+        self._covariance: Array = self._local + apart.T * (weights / weights.sum()) @ apart
+
+    def _update(self, tokens: float, cost: float) -> None:
+        at = int(_nearest(tokens))
+        shared, variance = self._covariance[at], self._variance(at)
+        error = min(math.log(cost / self(tokens)), 2 * math.sqrt(variance))
+        self._mean = self._mean + shared * (error / variance)
+        self._covariance = self._covariance - np.outer(shared, shared / variance)
+
+    def _variance(self, at: int) -> float:
+        """Of the next timing of that size."""
+        return float(self._covariance[at, at]) + _NOISE**2
+
+
+def _nearest(tokens: ArrayLike) -> NDArray[np.intp]:
+    return np.minimum(np.rint(3 * np.log2(tokens)).astype(np.intp), len(_SIZES) - 1)
