@@ -8,6 +8,7 @@ those of `generate` at the same batch size. With --in-step there is no warm-up a
 
 import argparse
 import sys
+from functools import partial
 
 from bench import in_step, measure, methods, workloads
 
@@ -28,11 +29,8 @@ def main(argv: list[str] | None = None) -> int:
     workloads.add_arguments(parser, max_new_tokens=48)
     measure.add_arguments(parser, "end_to_end.json")
     measure.add_plan_argument(parser)
-    parser.add_argument("--workload", default="short", choices=list(workloads.WORKLOAD_OFFSETS))
-    parser.add_argument(
-        "--prompts", type=int, help="how many; by default 8, or the batch size if that is more"
-    )
-    parser.add_argument("--repeats", type=int, default=1)
+    workloads.add_workload_arguments(parser)
+    measure.add_repeat_arguments(parser)
     parser.add_argument(
         "--in-step",
         action="store_true",
@@ -42,8 +40,8 @@ def main(argv: list[str] | None = None) -> int:
     plan = measure.parse_plan(parser, args.batch or [line.split() for line in PLAN])
     if args.in_step and any(name in methods.STOCK for _, names in plan for name in names):
         parser.error(f"--in-step cannot pause {', '.join(methods.STOCK)}; name other methods with --batch")
-    compare = in_step.measure if args.in_step else measure.measure
-    rows = {size: workloads.workload_rows(args.workload, args.prompts or max(8, size)) for size, _ in plan}
+    compare = in_step.measure if args.in_step else partial(measure.measure, once=args.once)
+    rows = {size: workloads.chosen_rows(args, size) for size, _ in plan}
 
     results = measure.Results(args, workloads.settings(args))
     questions, models = workloads.Questions(args), workloads.Models.load(args)

@@ -5,7 +5,7 @@ import time
 
 from batchspec.compare import Tokens
 from bench import methods
-from bench.measure import Record, Results, begin, summarise
+from bench.measure import Record, Results, Turn, begin, summarise
 from bench.workloads import Models
 
 
@@ -21,7 +21,7 @@ def measure(
     """Each repeat has new decoders, so that its time includes finding k."""
     begin(group, prompts, repeats)
     batch_size = group["batch_size"]
-    history: dict[str, list[float]] = {name: [] for name in names}
+    history: dict[str, list[Turn]] = {name: [] for name in names}
     for repeat in range(repeats):
         # Whole prefills cannot be interleaved, so each repeat starts with another method.
         order = names[repeat % len(names) :] + names[: repeat % len(names)]
@@ -44,7 +44,6 @@ def measure(
             if update.result:
                 outputs[name].append(list(update.result.token_ids))
         for name in names:
-            history[name].append(seconds[name])
-            record = summarise(outputs[name], history[name], decoders[name].stats.to_dict())
-            results.put(group, name, record | {"in_step": True})
+            history[name].append(Turn(seconds[name], outputs[name], decoders[name].stats.to_dict()))
+            results.put(group, name, summarise(history[name]) | {"in_step": True})
             print(f"batch {batch_size} {name}: {seconds[name]:.1f} s", file=sys.stderr)

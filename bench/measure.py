@@ -2,14 +2,15 @@
 
 import argparse
 import json
+import statistics
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -19,6 +20,14 @@ from bench import methods, report
 from bench.workloads import Models
 
 Record = dict[str, Any]
+
+
+class Turn(NamedTuple):
+    """One timed call of a method."""
+
+    seconds: float
+    outputs: list[Tokens]
+    stats: Record | None  # batchspec's
 
 
 def add_arguments(parser: argparse.ArgumentParser, output: str) -> None:
@@ -38,13 +47,22 @@ def add_plan_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def parse_plan(parser: argparse.ArgumentParser, plan: Sequence[Sequence[str]]) -> list[tuple[int, list[str]]]:
+def add_repeat_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--once", nargs="+", default=[], metavar="METHOD", help="methods too slow to repeat")
+
+
+def parse_plan(
+    parser: argparse.ArgumentParser,
+    plan: Sequence[Sequence[str]],
+    check: Callable[[str, int], None] = methods.check,
+) -> list[tuple[int, list[str]]]:
     try:
         for size, *names in plan:
             if not size.isdigit() or int(size) < 1 or not names:
                 raise ValueError("--batch takes a positive batch size, then at least one method")
             for name in names:
-                methods.check(name, int(size))
+                check(name, int(size))
     except ValueError as error:
         parser.error(str(error))
     return [(int(size), names) for size, *names in plan]
@@ -115,33 +133,35 @@ def measure(
     max_new_tokens: int,
     repeats: int,
     reference: str = "generate",
+    once: Collection[str] = (),
+    build: Callable[[str, Models, int], methods.Method] = methods.build,
 ) -> None:
     """Time whole calls of each method in turn, `repeats` times over, and match outputs with `reference`'s."""
     begin(group, prompts, repeats)
     batch_size = group["batch_size"]
     ready: dict[str, methods.Method] = {}
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+    turns: dict[str, list[Turn]] = {name: [] for name in names}
     for repeat in range(repeats):
-        for name in sorted(seconds, key=lambda name: name != reference) if repeat == 0 else list(ready):
+        for name in sorted(turns, key=lambda name: name != reference) if repeat == 0 else list(ready):
             with results.recording_failure(group, name):
-                method = ready.pop(name) if repeat else methods.build(name, models, batch_size)
+                method = ready.pop(name) if repeat else build(name, models, batch_size)
                 if repeat == 0:
                     _warm_up(method, name, models, prompts[:batch_size], max_new_tokens)
                 with _peak_memory() as memory:
                     # Methods return lists on the host, so the device has finished when the clock is read.
                     start = time.perf_counter()
                     outputs, stats = method(prompts, max_new_tokens)
-                    seconds[name].append(time.perf_counter() - start)
-                record = summarise(outputs, seconds[name], stats) | memory
+                    turns[name].append(Turn(time.perf_counter() - start, outputs, stats))
+                record = summarise(turns[name]) | memory
                 if name == reference:
                     group["reference"] = {"method": name, "outputs": pack(outputs)}
                 if "reference" in group:
                     expected = unpack(group["reference"]["outputs"])
                     record["exact_match"], record["partial_match"] = match(expected, outputs)
                 results.put(group, name, record)
-                print(f"batch {batch_size} {name}: {seconds[name][-1]:.1f} s", file=sys.stderr)
+                print(f"batch {batch_size} {name}: {turns[name][-1].seconds:.1f} s", file=sys.stderr)
                 # A method that has had its last turn must not count toward the next one's memory.
-                if repeat + 1 < repeats:
+                if repeat + 1 < repeats and name not in once:
                     ready[name] = method
                 del method
 
@@ -149,20 +169,22 @@ def measure(
 def table(group: Record) -> str:
     columns = {
         "tokens_per_second": ("tok/s", ".1f"),
+        "tokens_per_second_without_prefill": ("no prefill", ".1f"),
         "vs_generate": ("/generate", ".2f"),
         "vs_best_k": ("/best k", ".2f"),
         "vs_no_draft": ("/k=0", ".2f"),
         "acceptance": ("accepted", ".0%"),
+        "fed_prompt_tokens": ("prefilled", "d"),
         "realign_share": ("realign", ".1%"),
         "exact_match": ("exact", ".0%"),
         "partial_match": ("partial", ".0%"),
         "peak_rss_mib": ("peak MiB", "d"),
     }
     lines = [", ".join(f"{name} {value}" for name, value in group.items() if isinstance(value, str | int))]
-    lines.append(" " * 18 + "".join(f"{title:>10}" for title, _ in columns.values()))
+    lines.append(" " * 18 + "".join(f"{title:>11}" for title, _ in columns.values()))
     for name, record in group["methods"].items():
         cells = (format(record[key], spec) if key in record else "" for key, (_, spec) in columns.items())
-        lines.append(f"{name:<18}" + record.get("error", "".join(f"{cell:>10}" for cell in cells)))
+        lines.append(f"{name:<18}" + record.get("error", "".join(f"{cell:>11}" for cell in cells)))
     return "\n".join(lines) + "\n"
 
 
@@ -174,20 +196,27 @@ def _warm_up(method: methods.Method, name: str, models: Models, batch: list[Toke
         method([prompt[:8] for prompt in batch], min(count, 4))
 
 
-def summarise(outputs: list[Tokens], seconds: list[float], stats: Record | None) -> Record:
-    times = report.percentiles(seconds)
-    tokens = sum(map(len, outputs))
+def summarise(turns: list[Turn]) -> Record:
+    """Speeds are medians over the turns, and the counters are the last turn's."""
+    tokens = [sum(map(len, turn.outputs)) for turn in turns]
+    speeds = [count / turn.seconds for count, turn in zip(tokens, turns, strict=True)]
     record = {
-        "tokens_per_second": tokens / times["median"],
-        "new_tokens": tokens,
-        "seconds": times,
-        "repeats": len(seconds),
+        "tokens_per_second": statistics.median(speeds),
+        "tokens_per_second_by_turn": speeds,
+        "new_tokens": tokens[-1],
+        "seconds": report.percentiles([turn.seconds for turn in turns]),
+        "repeats": len(turns),
     }
-    if stats is not None:
+    if (stats := turns[-1].stats) is not None:
+        record["tokens_per_second_without_prefill"] = statistics.median(
+            count / (turn.seconds - turn.stats["stage_seconds"]["prefill"])
+            for count, turn in zip(tokens, turns, strict=True)
+        )
         stages = stats["stage_seconds"]
         record["stage_shares"] = {stage: spent / stats["seconds"] for stage, spent in stages.items()}
         # Prefill is no part of a round, and would flatter this share.
         record["realign_share"] = stages["realign"] / (stats["seconds"] - stages["prefill"])
+        record["fed_prompt_tokens"] = stats["num_prompt_tokens"] - stats["num_cached_prompt_tokens"]
         if stats["num_draft_tokens"]:
             record["acceptance"] = stats["draft_acceptance_rate"]
         record["stats"] = stats

@@ -9,6 +9,7 @@
   default         batchspec's defaults
   ngram           the defaults with the n-gram draft
   random-draft    the defaults with a draft of the same shape and random weights
+  no-sharing      the defaults with prefix_sharing=False
   exact           the defaults with exact=True
   compile         the defaults with compile=True
 
@@ -40,6 +41,7 @@ AUTO_K: dict[str, dict[str, Any]] = {
     "default": {},
     "ngram": {},
     "random-draft": {},
+    "no-sharing": {"prefix_sharing": False},
     "exact": {"exact": True},
     "compile": {"compile": True},
 }
@@ -53,16 +55,17 @@ def check(name: str, batch_size: int) -> None:
         _options(name)
 
 
-def build(name: str, models: Models, batch_size: int) -> Method:
+def build(name: str, models: Models, batch_size: int, page_size: int = 256, **options: Any) -> Method:
+    """`page_size` is `generate_batch`'s, and the options are a `Decoder`'s."""
     target, draft = models.target, models.draft
     if name == "generate":
         return lambda prompts, count: (plain_generate(target, prompts, batch_size, count), None)
     if name == "assisted":
         return lambda prompts, count: (plain_generate(target, prompts, 1, count, assistant_model=draft), None)
     if name == "generate_batch":
-        return lambda prompts, count: (_generate_batch(target, prompts, batch_size, count), None)
+        return lambda prompts, count: (_generate_batch(target, prompts, batch_size, count, page_size), None)
 
-    decoder = make_decoder(name, models, batch_size)
+    decoder = make_decoder(name, models, batch_size, **options)
 
     def decode(prompts: list[Tokens], count: int) -> tuple[list[Tokens], dict[str, Any]]:
         results = decoder.generate(prompts, max_new_tokens=count, do_sample=False)
@@ -71,7 +74,7 @@ def build(name: str, models: Models, batch_size: int) -> Method:
     return decode
 
 
-def make_decoder(name: str, models: Models, batch_size: int) -> batchspec.Decoder:
+def make_decoder(name: str, models: Models, batch_size: int, **options: Any) -> batchspec.Decoder:
     draft = models.draft
     if name.startswith("ngram"):
         draft = "ngram"
@@ -79,7 +82,7 @@ def make_decoder(name: str, models: Models, batch_size: int) -> batchspec.Decode
         torch.manual_seed(0)
         with draft.device:
             draft = AutoModelForCausalLM.from_config(copy.deepcopy(draft.config), dtype=draft.dtype).eval()
-    return batchspec.Decoder(models.target, draft, batch_size=batch_size, **_options(name))
+    return batchspec.Decoder(models.target, draft, batch_size=batch_size, **_options(name), **options)
 
 
 def _options(name: str) -> dict[str, Any]:
@@ -92,14 +95,16 @@ def _options(name: str) -> dict[str, Any]:
     raise ValueError(f"unknown method {name!r}; --help lists them")
 
 
-def _generate_batch(model: Any, prompts: list[Tokens], batch_size: int, max_new_tokens: int) -> list[Tokens]:
+def _generate_batch(
+    model: Any, prompts: list[Tokens], batch_size: int, max_new_tokens: int, page: int
+) -> list[Tokens]:
     settings = copy.deepcopy(model.generation_config)
     settings.update(do_sample=False, max_new_tokens=max_new_tokens)
     # Left alone it would clear most of the machine's memory inside the timed call. This is ample for every
     # prompt at once, and lets a whole batch prefill in one forward.
-    page = 256
     longest = sorted(map(len, prompts))[-batch_size:]
     batching = ContinuousBatchingConfig(
+        block_size=page,
         num_blocks=2 * sum((len(prompt) + max_new_tokens) // page + 1 for prompt in prompts) + 4,
         max_batch_tokens=max(sum(longest), page),
         max_requests_per_batch=batch_size,

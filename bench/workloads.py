@@ -14,9 +14,9 @@ from batchspec.compare import Tokens
 # Every other category of Spec-Bench belongs to MT-Bench, its sixth task.
 NAMED_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
-# Two rows each of MT-Bench, translation, QA and maths. A workload repeats this mix at each of its offsets,
+# MT-Bench, translation, QA and maths, twice over. A workload repeats this mix at each of its offsets,
 # which are chosen so that no row appears twice or leaves its task.
-SHORT_ROWS = (0, 41, 85, 90, 245, 250, 325, 330)
+SHORT_ROWS = (0, 85, 245, 325, 41, 90, 250, 330)
 WORKLOAD_OFFSETS = {"short": (0, 1, 2, 3, 4), "held-out": (20, 21, 22, 23, 24)}
 
 
@@ -27,6 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens)
+
+
+def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workload", default="short", choices=list(WORKLOAD_OFFSETS))
+    parser.add_argument(
+        "--prompts", type=int, help="how many; by default 4, or the batch size if that is more"
+    )
+
+
+def chosen_rows(args: argparse.Namespace, batch_size: int) -> list[int]:
+    return workload_rows(args.workload, args.prompts or max(4, batch_size))
 
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -57,6 +68,10 @@ class Questions:
     def encode(self, rows: list[int]) -> list[Tokens]:
         chats = [[{"role": "user", "content": self.rows[row]["turns"][0]}] for row in rows]
         return self.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+    def text(self, row: int) -> Tokens:
+        """Without the template."""
+        return self.tokenizer.encode(self.rows[row]["turns"][0], add_special_tokens=False)
 
     def sample(self, per_task: int) -> dict[str, list[int]]:
         """Evenly spaced rows of each of the six tasks."""

@@ -1,10 +1,12 @@
 """The decoding benchmarks run from end to end on tiny models."""
 
 import json
+import sys
 
+import psutil
 import pytest
 
-from bench import end_to_end, equivalence, gpu_profile, tasks, workloads
+from bench import end_to_end, equivalence, gpu_profile, online, peers, prefixes, tasks, workloads
 from tests import tiny_chat
 
 
@@ -33,7 +35,7 @@ def run(inputs, tmp_path):
 
 def test_end_to_end_matches_generate_and_keeps_earlier_figures(run, tmp_path):
     names = "generate_batch eqspec-2 exspec-2 ragged-0 default ngram random-draft exact generate"
-    run(end_to_end, f"--prompts 2 --batch 1 generate assisted --batch 2 {names}")
+    run(end_to_end, f"--repeats 1 --prompts 2 --batch 1 generate assisted --batch 2 {names}")
     data = run(end_to_end, "--prompts 2 --batch 2 ragged-2 --repeats 2 --update")
 
     single, double = (group["methods"] for group in data["groups"])
@@ -62,7 +64,7 @@ def test_the_plot_has_a_line_for_each_method_measured(run, tmp_path):
     pytest.importorskip("matplotlib")
     from bench import plot
 
-    run(end_to_end, "--batch 4 generate ragged-0 --batch 8 generate ragged-0")
+    run(end_to_end, "--repeats 1 --batch 4 generate ragged-0 --batch 8 generate ragged-0")
     plot.main(["--input", str(tmp_path / "out.json"), "--output", str(tmp_path / "plot.svg")])
     svg = (tmp_path / "plot.svg").read_text()
     assert "plain generate" in svg and "ragged, k = 0" in svg and "EQSPEC" not in svg
@@ -75,6 +77,96 @@ def test_tasks_covers_all_six_and_a_tenfold_job(run):
     for group in groups:
         assert group["methods"]["ngram"]["exact_match"] == 1
         assert group["methods"]["default"]["peak_rss_mib"] > 0
+
+
+# It speaks llama-server's protocol, and answers each prompt with its first token and k.
+FAKE_SERVER = """
+import json, sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+if "--version" in sys.argv:
+    sys.exit(print("fake 1"))
+flags, erased = dict(zip(sys.argv, sys.argv[1:])), []
+if flags["--model"] == "broken":
+    sys.exit("no such model")
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self, answer={}):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "erase" in self.path:
+            erased.append(self.path)
+            return self.do_GET()
+        assert len(erased) == int(flags["--parallel"])
+        erased.clear()
+        k = int(flags.get("--spec-draft-n-max", 0))
+        self.do_GET([{"index": i, "tokens": [ids[0], k]} for i, ids in enumerate(body["prompt"])][::-1])
+
+HTTPServer((flags["--host"], int(flags["--port"])), Handler).serve_forever()
+"""
+
+
+def test_peers_drives_a_server_and_skips_what_is_missing(run, tmp_path, capsys):
+    server = tmp_path / "server"
+    server.write_text(f"#!{sys.executable}{FAKE_SERVER}")
+    server.chmod(0o755)
+    before = set(psutil.Process().children())
+    plan = f"--llama-server {server} --prompts 2 --batch 2 llama-3 llama-0 openvino-0 default --once llama-0"
+    data = run(peers, f"{plan} --llama-models target draft")
+    [group] = data["groups"]
+    assert {name: record["repeats"] for name, record in group["methods"].items()} == {
+        "llama-3": 3,
+        "llama-0": 1,
+        "default": 3,
+    }
+    assert group["reference"]["outputs"] == ["16 3", "24 3"]
+    assert group["methods"]["llama-0"]["partial_match"] == 0.5
+    assert data["runs"][0]["peers"]["llama"]["version"] == "fake 1"
+    assert "Skipping openvino. To run it, pip install" in capsys.readouterr().err
+
+    [group] = run(peers, f"{plan} --llama-models broken draft", exit_code=1)["groups"]
+    assert (
+        "no such model" in group["methods"]["llama-3"]["error"]
+        and group["methods"]["default"]["repeats"] == 3
+    )
+    assert set(psutil.Process().children()) == before
+
+
+def test_online_answers_alike_and_counts_the_wait(run):
+    idle, crowded = run(online, "--rates 0.001 1e6 --requests 6 --batch-size 2")["groups"]
+    for name, record in crowded["methods"].items():
+        assert record["exact_match"] == idle["methods"][name]["exact_match"] == 1
+        assert 0 < record["first_token_seconds"]["median"] <= record["latency_seconds"]["median"]
+
+
+def test_online_queues_requests_behind_a_fixed_batch(monkeypatch):
+    ticks = iter(range(1000))
+    monkeypatch.setattr(online, "time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
+    requests = [online.Arrival(at, [5, 6], 2) for at in (10, 11, 11, 11, 100)]
+    # A call takes four ticks: its prompts, two tokens and its end.
+    assert list(online.serve_generate(tiny_chat.model(), 2, requests)) == [14, 18, 22, 104]
+    assert [request.first_token_at for request in requests] == [12, 16, 16, 20, 102]
+    assert online.summarise(requests)["latency_seconds"]["median"] == 7
+
+
+def test_prefixes_counts_the_tokens_that_are_fed(run):
+    flags = "--prompts 3 --batch-size 2 --common-tokens 70 --repeats 1 --methods generate no-sharing default"
+    groups = run(prefixes, flags)["groups"]
+    assert [group["workload"] for group in groups] == list(prefixes.WORKLOADS)
+    for group in groups:
+        records = group["methods"]
+        assert {record["exact_match"] for record in records.values()} == {1}
+        assert records["no-sharing"]["fed_prompt_tokens"] == group["prompt_tokens"]
+        assert (
+            group["distinct_tokens"]
+            <= records["default"]["fed_prompt_tokens"]
+            < group["distinct_tokens"] + 16
+        )
+    assert [group["prompt_tokens"] - group["distinct_tokens"] for group in groups] == [140, 16, 0]
 
 
 def test_equivalence_fills_its_table(run):
