@@ -170,6 +170,7 @@ def test_another_encoding_is_asked_for_and_not_guessed():
         ('{"prompt": "a", "response_format": {"type": "json_schema"}}', "with a schema"),
         ("17", "an object or a string"),
         pytest.param("[" * 50_000 + "]" * 50_000, "nested too deeply", id="deep"),
+        pytest.param('{"prompt": "a", "tools": %s}' % ("[" * 200 + "]" * 200), "too deeply", id="tools"),
     ],
 )
 def test_a_bad_json_row_spoils_no_other(line, cause):

@@ -17,6 +17,7 @@ from .template import Template
 
 PROMPT_FIELDS = ("prompt", "messages", "turns")
 _MAX_IGNORED_NAMES = 20
+_MAX_DEPTH = 100  # far below where pickling a row, or compiling its schema, would run out of stack
 
 
 class Reader:
@@ -64,9 +65,9 @@ class Reader:
         try:
             fields = self._fields(value)
             self.unseen.difference_update(fields)
-            if self.keep:  # JSON has no NaN
-                kept = json.dumps({name: fields.get(column) for name, column in self.keep.items()})
-                row.kept = json.loads(kept, parse_constant=lambda _: None)
+            if self.keep:
+                _check_text(kept := {name: fields.get(column) for name, column in self.keep.items()})
+                row.kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)  # JSON has no NaN
             if self._is_request(fields):
                 row.id = id_ if isinstance(id_ := fields["custom_id"], str) else _identifier(id_)
                 body = openai.unpack(fields, ROW_SETTINGS)
@@ -153,10 +154,12 @@ def _identifier(value: Any) -> int | str:
     raise ValueError(f"id must be a string or a whole number, not {value!r:.40}")
 
 
-def _check_text(value: Any) -> None:
+def _check_text(value: Any, depth: int = 0) -> None:
+    if depth > _MAX_DEPTH:
+        raise ValueError("the row is nested too deeply")
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            _check_text(item)
+            _check_text(item, depth + 1)
     elif isinstance(value, str) and (match := re.search("[\ud800-\udfff\0]", value)):
         raise ValueError(
             f"invalid text after {value[: match.start()][-20:]!r}; "
