@@ -22,7 +22,7 @@ test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
 
 # Every model family of transformers against stock `generate`. It takes too long for CI.
 families: $(VENV)/.dev $(VENV)/.built
-	$(BIN)/python -m bench.families $(ARGS)
+	$(BIN)/python -m tests.families.sweep $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

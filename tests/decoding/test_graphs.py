@@ -100,6 +100,23 @@ def test_windows_and_position_tables_up_to_the_end_of_the_context(bench, family,
     assert bench.counts["replays"]
 
 
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3_5_text", "ragged"), ("nemotron_h", "aligned"), ("lfm2", "ragged")]
+)
+def test_recurrent_state_advances_once_however_often_a_step_runs(bench, family, layout, monkeypatch):
+    """LFM2's journal is too short for a token and 7 drafts, so some of its rounds are not replayed."""
+    poison_new_memory(monkeypatch)
+    k = 7 if family == "lfm2" else 3
+    decoder = bench.make(target(family), draft(family), layout=layout, num_draft_tokens=k)
+    eager = make(target(family), draft(family), layout=layout, num_draft_tokens=k, cuda_graphs=False)
+    assert_stock(eager)
+    for _ in range(2):
+        bench.counts.clear()
+        assert_stock(decoder, model=target(family))
+        assert decoder.stats.num_accepted_draft_tokens == eager.stats.num_accepted_draft_tokens
+    assert bench.counts["replays"] and not bench.counts["captures"]
+
+
 def test_an_aligned_row_that_sits_a_round_out_keeps_its_keys(bench, monkeypatch):
     poison_new_memory(monkeypatch)
     rows = prompts((3, 9, 1, 14, 6, 30, 2, 5))

@@ -117,6 +117,17 @@ def test_state_takes_at_most_three_times_a_rows_own_and_counts_against_the_budge
     assert decoder.stats.peak_kv_bytes == 2 * one
 
 
+@pytest.mark.parametrize("lengths", [[2] * 6 + [200], [200] + [2] * 6])
+def test_the_budget_holds_when_short_rows_and_a_long_one_take_turns(lengths):
+    """The first fill it with states, and the other with pages."""
+    model, rows = target(QWEN), prompts(lengths)
+    alone = make(model, None)
+    alone.generate(prompts([200]), max_new_tokens=2)
+    decoder = make(model, None, batch_size=6, kv_budget=(budget := alone.stats.peak_kv_bytes))
+    assert_stock(decoder, rows, max_new_tokens=2)
+    assert decoder.stats.peak_kv_bytes <= budget
+
+
 def test_a_seed_gives_the_same_samples_with_any_draft():
     settings = {"do_sample": True, "seed": 3, "max_new_tokens": 10, "num_return_sequences": 2}
     plain = make(target(QWEN), None, batch_size=1).generate(PROMPTS[:3], **settings)

@@ -11,9 +11,9 @@ import transformers
 from transformers import ProcessorMixin
 
 from batchspec import Decoder, loading
-from bench import families
 from tests.decoding.models import TEXT_VOCAB, build, draft, oracle, target, tokenizer, tokens
 from tests.decoding.support import PROMPTS, assert_stock, every_layout, forwards, make
+from tests.families import sweep
 
 CHAT = [{"role": "user", "content": "hi"}]
 # As processors' templates do, it shows nothing of a message that is not a list of parts.
@@ -82,7 +82,7 @@ def test_code_in_a_checkpoint_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"])
 def test_a_checkpoint_that_wraps_a_text_decoder(family, tmp_path):
-    model = families.build(family, wrapped=True)
+    model = sweep.build(family, wrapped=True)
     decoder = Decoder.from_pretrained(save(model, tmp_path), "ngram", device="cpu", layout="ragged")
     assert_stock(decoder, PROMPTS[:3], model, max_new_tokens=6)
 
@@ -123,7 +123,7 @@ def test_an_adapter_loads_with_its_base_model_and_that_models_tokenizer(tmp_path
 
 
 def test_gemma4_with_shared_keys_gets_the_ragged_layout():
-    model = families.build("gemma4_text")
+    model = sweep.build("gemma4_text")
     decoder = make(model, "ngram")
     with forwards(model) as seen:
         assert_stock(decoder)
@@ -135,3 +135,36 @@ def test_router_logits_in_the_config_do_not_stop_a_decode(layout):
     model = build("qwen3_moe", output_router_logits=True)
     assert_stock(make(model, layout=layout), model=target("qwen3_moe"))
     assert model.config.output_router_logits
+
+
+class Int8Linear(torch.nn.Module):
+    """As in bitsandbytes: inputs are rounded to 8 bits, but for the columns in which any token is large."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.scale = linear.weight.detach().abs().max() / 127
+        self.weight = torch.nn.Parameter((linear.weight / self.scale).round().to(torch.int8), False)
+
+    def forward(self, x):
+        step = x.abs().amax(-1, keepdim=True) / 127
+        large = (x.abs() > 2).flatten(0, -2).any(0)
+        return torch.where(large, x, (x / step).round() * step) @ (self.weight * self.scale).T
+
+
+@every_layout
+def test_int8_layers_are_allowed_their_own_rounding(layout):
+    model = build()
+    for layer in model.model.layers:
+        layer.mlp.up_proj = Int8Linear(layer.mlp.up_proj)
+    assert_stock(make(model, layout=layout), max_new_tokens=6)
+
+
+@every_layout
+def test_bitsandbytes_int8(layout, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    folder = save(target("qwen2"), tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu"
+    )
+    assert_stock(make(model, layout=layout), max_new_tokens=6)

@@ -101,6 +101,10 @@ class KVCache(ABC):
     def nbytes(self) -> int:
         return self.memory.nbytes
 
+    def bytes_taken(self, rows: Sequence[Row]) -> int:
+        """As `bytes_needed`, but with what it already holds and will not give back."""
+        return max(self.bytes_needed(rows), self.nbytes)
+
     def num_cached(self, row: Row) -> int:
         return self._cached.get(row, 0)
 

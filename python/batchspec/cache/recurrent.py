@@ -76,6 +76,21 @@ class RecurrentCache(KVCache):
     def bytes_needed(self, rows: Sequence[Row]) -> int:
         return super().bytes_needed(rows) + len(rows) * self._row_bytes  # type: ignore[safe-super]
 
+    def bytes_taken(self, rows: Sequence[Row]) -> int:
+        """Neither part can use the other's idle memory."""
+        held = self._capacity * self._row_bytes
+        needed = len(rows) * self._row_bytes
+        return max(self.bytes_needed(rows) - needed, self.nbytes - held) + max(needed, held)
+
+    def reserve(self, rows: Sequence[Row], spare_tokens: int = 0) -> None:
+        if self.token_bytes:
+            # A lone row is admitted whatever is held, so the slots of finished rows must make way for it.
+            idle = not self._slots and 0 < len(rows) < self._capacity
+            if idle and self.bytes_taken(rows) > spare_tokens * self.token_bytes:
+                self.memory.keep_states([])
+            spare_tokens -= max(len(rows), self._capacity) * self._row_bytes // self.token_bytes
+        super().reserve(rows, max(0, spare_tokens))
+
     def limit(self, rows: Sequence[Row], counts: list[int]) -> list[int]:
         return super().limit(rows, [min(count, self._depth) for count in counts])
 
@@ -90,6 +105,10 @@ class RecurrentCache(KVCache):
         super().release(row)
         self._slots.pop(row, None)
         self._applied.pop(row, None)
+
+    @property
+    def _capacity(self) -> int:
+        return self.memory.states[0].shape[1] if self.memory.states else 0
 
     def _with_state(self, batch: Batch) -> Batch:
         spans = sorted(batch.spans, key=lambda span: span.offset)
@@ -129,7 +148,7 @@ class RecurrentCache(KVCache):
             self._applied |= {row: lengths[row] for row in counts}
 
     def _admit(self, row: Row) -> None:
-        held = self.memory.states[0].shape[1] if self.memory.states else 0
+        held = self._capacity
         slot = min(set(range(held + 1)) - set(self._slots.values()))
         if slot == held:
             self._add_slots(held, max(held + 1, len(self._live)))

@@ -71,7 +71,7 @@ class Claim:
 
 
 def _bytes(loop: Loop, rows: list[Sequence]) -> int:
-    return loop.workspace.graph_bytes + sum(max(c.bytes_needed(rows), c.nbytes) for c in loop.caches)
+    return loop.workspace.graph_bytes + sum(cache.bytes_taken(rows) for cache in loop.caches)
 
 
 def default_budget(device: torch.device) -> int:

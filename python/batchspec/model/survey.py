@@ -99,7 +99,12 @@ def survey_attention(facts: ModelFacts, model: nn.Module) -> ModelFacts:
     found, ids = Survey(facts.max_length), torch.ones((1, 2), dtype=torch.int64, device=facts.device)
     # Given a number of logits, Gemma 4 would drop tokens, and the mask with them, before its last layers.
     module, picks = Mixers().serve(clone(model, SURVEY)), ids[0, :1]
-    facts.logits(module, input_ids=ids, attention_mask=ids, logits_to_keep=picks, batchspec_step=found)
+    try:
+        facts.logits(module, input_ids=ids, attention_mask=ids, logits_to_keep=picks, batchspec_step=found)
+    except (TypeError, AttributeError) as error:
+        if "_Mask" not in str(error):  # which stands in for the mask, and is no tensor
+            raise
+        raise UnsupportedModelError("its layers work on the attention mask themselves") from error
     if facts.aligned_heads and not found.attention:
         raise UnsupportedModelError("it does not use transformers' attention interface")
     return replace(facts, attention=tuple(found.attention))
@@ -219,4 +224,6 @@ def check_logits(case: str, found: Tensor, expected: Tensor, facts: ModelFacts, 
 def noise(dtype: torch.dtype) -> float:
     """How far rounding alone can move logits, relative to their spread."""
     full = 1e-4 if torch.get_float32_matmul_precision() == "highest" else 2e-2
-    return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(dtype, full)
+    # Layers with 8-bit weights round their inputs to 8 bits too.
+    coarse = dict.fromkeys((torch.bfloat16, torch.int8, torch.float8_e4m3fn), 0.15)
+    return (coarse | {torch.float16: 0.03}).get(dtype, full)

@@ -20,12 +20,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from batchspec import Decoder, UnsupportedModelError
-from bench.tiny import tiny_config
 from tests.decoding.models import oracle, prompts, tokens
 from tests.decoding.support import Scripted
+from tests.families.tiny import tiny_config
 
 WRAPPERS = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe")
 PROMPTS, NEW_TOKENS = prompts((2, 11, 6)), 8
+RESULTS = Path(__file__).with_name("results.json")
 _MOST_PARAMETERS = 20_000_000
 
 Record = dict[str, str]  # "result", and for most results a "reason"
@@ -90,7 +91,7 @@ def table(records: dict[str, Record]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="only these; the output keeps its other records")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "families.json")
+    parser.add_argument("--output", type=Path, default=RESULTS)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
