@@ -100,15 +100,13 @@ def test_windows_and_position_tables_up_to_the_end_of_the_context(bench, family,
     assert bench.counts["replays"]
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"), [("qwen3_5_text", "ragged"), ("nemotron_h", "aligned"), ("lfm2", "ragged")]
-)
-def test_recurrent_state_advances_once_however_often_a_step_runs(bench, family, layout, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2", "lfm2"])
+def test_recurrent_state_advances_once_however_often_a_step_runs(bench, family, monkeypatch):
     """LFM2's journal is too short for a token and 7 drafts, so some of its rounds are not replayed."""
     poison_new_memory(monkeypatch)
     k = 7 if family == "lfm2" else 3
-    decoder = bench.make(target(family), draft(family), layout=layout, num_draft_tokens=k)
-    eager = make(target(family), draft(family), layout=layout, num_draft_tokens=k, cuda_graphs=False)
+    decoder = bench.make(target(family), draft(family), num_draft_tokens=k)
+    eager = make(target(family), draft(family), num_draft_tokens=k, cuda_graphs=False)
     assert_stock(eager)
     for _ in range(2):
         bench.counts.clear()

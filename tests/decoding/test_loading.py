@@ -12,7 +12,7 @@ from transformers import ProcessorMixin
 
 from batchspec import Decoder, loading
 from tests.decoding.models import TEXT_VOCAB, build, draft, oracle, target, tokenizer, tokens
-from tests.decoding.support import PROMPTS, assert_stock, every_layout, forwards, make
+from tests.decoding.support import PROMPTS, assert_stock, every_layout, forwards, left_padded, make
 from tests.families import sweep
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -85,6 +85,11 @@ def test_a_checkpoint_that_wraps_a_text_decoder(family, tmp_path):
     model = sweep.build(family, wrapped=True)
     decoder = Decoder.from_pretrained(save(model, tmp_path), "ngram", device="cpu", layout="ragged")
     assert_stock(decoder, PROMPTS[:3], model, max_new_tokens=6)
+    inputs = left_padded(PROMPTS[:2]) | {"max_new_tokens": 4}
+    kinds = {"gemma3": "token_type_ids", "mistral3": None}.get(family, "mm_token_type_ids")
+    inputs |= {kinds: torch.zeros_like(inputs["input_ids"])} if kinds else {}
+    hooked = model.generate(**inputs, custom_generate=Decoder(model, "ngram", layout="aligned"))
+    assert torch.equal(hooked, model.generate(**inputs))
 
 
 def test_a_processor_serves_as_the_tokenizer():
@@ -151,20 +156,27 @@ class Int8Linear(torch.nn.Module):
         return torch.where(large, x, (x / step).round() * step) @ (self.weight * self.scale).T
 
 
+def assert_within_rounding_of_the_best(decoder):
+    answers = tokens(decoder.generate(PROMPTS, max_new_tokens=8))
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        logits = decoder.target(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+        assert (logits.amax(-1) - logits[range(8), answer]).max() < 0.1 * logits.std()
+
+
 @every_layout
 def test_int8_layers_are_allowed_their_own_rounding(layout):
     model = build()
     for layer in model.model.layers:
         layer.mlp.up_proj = Int8Linear(layer.mlp.up_proj)
-    assert_stock(make(model, layout=layout), max_new_tokens=6)
+    assert_within_rounding_of_the_best(make(model, layout=layout))
 
 
 @every_layout
-def test_bitsandbytes_int8(layout, tmp_path):
+@pytest.mark.parametrize("threshold", [0.0, 6.0])
+def test_bitsandbytes_int8(layout, threshold, tmp_path):
+    """Without outlier columns, a token's rounding does not depend on the others."""
     pytest.importorskip("bitsandbytes")
-    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
-    folder = save(target("qwen2"), tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map="cpu"
-    )
-    assert_stock(make(model, layout=layout), max_new_tokens=6)
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold)
+    options = {"quantization_config": config, "device_map": "cpu"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(save(target("qwen2"), tmp_path), **options)
+    (assert_within_rounding_of_the_best if threshold else assert_stock)(make(model, layout=layout))
