@@ -80,8 +80,18 @@ def test_functions(name, dtype, device):
         together, alone = together_and_alone(FUNCTIONS[name], x)
         assert torch.equal(together, alone)
     truth, tolerance = FUNCTIONS[name](x.double()), 8 * torch.finfo(dtype).eps
-    scale = truth[truth.isfinite()].abs().mean().item()
-    torch.testing.assert_close(together, truth.to(dtype), rtol=tolerance, atol=tolerance * scale)
+    rounded, stock = truth.to(dtype), FUNCTIONS[name](x)
+    finite = rounded.isfinite()
+    assert torch.equal(together.isfinite(), finite) and together.dtype == dtype
+    assert torch.equal(together[~finite], rounded[~finite])
+
+    def worst(found):
+        """The largest error, as a multiple of the tolerance."""
+        error, size = (found.double() - rounded.double())[finite].abs(), truth[finite].abs()
+        return (error / (tolerance * (size + size.mean()))).max().item()
+
+    # Some processors' vector code, such as oneDNN's GELU for AVX-512, is itself outside the tolerance.
+    assert worst(together) <= max(1, worst(stock))
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs vector loops")
