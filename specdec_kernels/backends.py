@@ -17,7 +17,7 @@ FAMILIES = {
     "triton": ("realign", "attention", "linear", "sampling", "fusions", "state"),
     "cuda": ("realign",),
 }
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}  # Triton's moves are the faster
 _TRUE = ("1", "true", "on", "yes", "y")  # as Triton reads its switches
 
 
@@ -50,17 +50,27 @@ def why_unusable(name: str) -> str | None:
     return None
 
 
+def is_before_ampere(device: torch.device) -> bool:
+    """Whether it is an NVIDIA GPU below sm_80, which has no bf16 arithmetic, and where attention spills."""
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
+    )
+
+
 def load(name: str, family: str) -> ModuleType:
     return importlib.import_module(f"specdec_kernels.{name}.{family}")
 
 
-def select(name: str, family: str, device: torch.device) -> ModuleType:
-    """The kernels of a family for tensors on a device. Only "auto" ever falls back."""
+def select(name: str, family: str, device: torch.device, first: str | None = None) -> ModuleType:
+    """The kernels of a family for tensors on a device. Only "auto" ever falls back.
+
+    `first` is a backend that "auto" tries out of turn, if it serves the device.
+    """
     if name != "auto":
         return _named(name, family, device.type)
     # The self-check waits for the device, which a graph capture forbids.
     capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return _best(family, device, check=not capturing)
+    return _best(family, device, first, check=not capturing)
 
 
 def self_check(name: str, family: str, device: torch.device) -> str | None:
@@ -91,9 +101,9 @@ _passed_over: set[tuple[str, str, torch.device]] = set()  # so that a capture av
 
 
 @functools.cache
-def _best(family: str, device: torch.device, check: bool) -> ModuleType:
+def _best(family: str, device: torch.device, first: str | None, check: bool) -> ModuleType:
     reasons = []
-    for name in _PREFERRED.get(device.type, ()):
+    for name in sorted(_PREFERRED.get(device.type, ()), key=lambda name: name != first):
         if family not in FAMILIES[name] or (name, family, device) in _passed_over:
             continue
         if reason := why_unusable(name):
@@ -106,7 +116,7 @@ def _best(family: str, device: torch.device, check: bool) -> ModuleType:
             _warn_once(f"backend {name!r} failed its {family} self-check on {device}: {failure}")
         else:
             return load(name, family)
-    cause = reasons[-1] if reasons else "no native backend works there"
+    cause = reasons[0] if reasons else "no native backend works there"
     _warn_once(f"{device.type} tensors take the slow PyTorch path, because {cause}")
     return load("reference", family)
 

@@ -42,7 +42,8 @@ def _accept(logits: Tensor, draft: Tensor, backend: str) -> tuple[Tensor, Tensor
         raise ValueError(f"logits and draft must have shapes [B, K + 1, V] and [B, K], not {shapes}")
     if logits.device != draft.device:
         raise ValueError(f"logits is on {logits.device}, but draft is on {draft.device}")
-    result: tuple[Tensor, Tensor] = select(backend, "realign", logits.device).accept(logits, draft)
+    kernels = select(backend, "realign", logits.device, first="cuda")  # unlike its moves, this beats Triton's
+    result: tuple[Tensor, Tensor] = kernels.accept(logits, draft)
     return result
 
 

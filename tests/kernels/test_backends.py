@@ -91,26 +91,26 @@ def test_a_named_backend_takes_only_its_own_device_and_families(gpu):
 
 
 def test_a_gpu_backend_is_checked_once(gpu):
-    assert choose_twice(GPU) == ("cuda", [])
-    assert gpu.checked == ["cuda"]
-
-
-def test_without_the_cuda_module_a_gpu_gets_triton(gpu):
-    gpu.missing = {"cuda"}
     assert choose_twice(GPU) == ("triton", [])
+    assert gpu.checked == ["triton"]
+
+
+def test_without_triton_a_gpu_gets_the_cuda_module(gpu):
+    gpu.missing = {"triton"}
+    assert choose_twice(GPU) == ("cuda", [])
 
 
 def test_a_failed_self_check_warns_with_the_cause_and_takes_the_next(gpu):
-    gpu.broken = {"cuda"}
+    gpu.broken = {"triton"}
     choice, (message,) = choose_twice(GPU)
-    assert choice == "triton"
-    assert "'cuda' failed" in message and "no kernel image" in message
+    assert choice == "cuda"
+    assert "'triton' failed" in message and "no kernel image" in message
     gpu.capturing = True
-    assert choose_twice(GPU) == ("triton", [])
+    assert choose_twice(GPU) == ("cuda", [])
 
 
 def test_the_reference_is_the_last_resort(gpu):
-    gpu.broken = {"cuda", "triton"}
+    gpu.broken = {"triton", "cuda"}
     choice, messages = choose_twice(GPU)
     assert choice == "reference"
     assert len(messages) == 3 and "slow" in messages[2]
@@ -118,16 +118,23 @@ def test_the_reference_is_the_last_resort(gpu):
 
 def test_a_capture_defers_the_self_check(gpu):
     gpu.capturing = True
-    assert choose_twice(GPU) == ("cuda", []) and gpu.checked == []
+    assert choose_twice(GPU) == ("triton", []) and gpu.checked == []
     gpu.capturing = False
-    assert choose_twice(GPU) == ("cuda", []) and gpu.checked == ["cuda"]
+    assert choose_twice(GPU) == ("triton", []) and gpu.checked == ["triton"]
 
 
 def test_a_later_capture_avoids_what_failed_since_the_first(gpu):
-    gpu.broken, gpu.capturing = {"cuda"}, True
-    assert choose_twice(GPU)[0] == "cuda"
+    gpu.broken, gpu.capturing = {"triton"}, True
+    assert choose_twice(GPU)[0] == "triton"
     for gpu.capturing in (False, True):
-        assert choose_twice(GPU)[0] == "triton"
+        assert choose_twice(GPU)[0] == "cuda"
+
+
+def test_acceptance_takes_the_cuda_kernel_if_there_is_one(gpu):
+    assert backends.select("auto", "realign", GPU, first="cuda") == "cuda"
+    assert backends.select("auto", "realign", CPU, first="cuda") == "cpu"
+    gpu.missing = {"cuda"}
+    assert backends.select("auto", "realign", torch.device("cuda", 1), first="cuda") == "triton"
 
 
 @pytest.mark.parametrize("value", ["1", "true", "ON", "yes", "y"])

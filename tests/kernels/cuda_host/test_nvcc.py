@@ -32,14 +32,14 @@ def gencode_flags(requested, supported, directory):
 @pytest.mark.parametrize(
     ("requested", "supported", "expected"),
     [
-        ("", CUDA_13, "sm_80 sm_89 sm_90 sm_100 compute_100"),
-        ("", CUDA_11, "sm_80 sm_89 sm_90 compute_90"),
+        ("", CUDA_13, "sm_75 sm_80 sm_89 sm_90 sm_100 compute_100"),
+        ("", CUDA_11, "sm_75 sm_80 sm_89 sm_90 compute_90"),
         ("9.0", CUDA_13, "sm_90"),
         ("7.5;8.6+PTX", CUDA_13, "sm_75 sm_86 compute_86"),
         (" 8.0  9.0a,10.0f 12.0+PTX ", CUDA_13, "sm_80 sm_90a sm_100f sm_120 compute_120"),
         ("Ampere;8.0;Hopper", CUDA_13, "sm_80 sm_86 compute_86 sm_90 compute_90"),
         ("7.0 8.0", CUDA_13, "sm_80"),
-        ("Common", CUDA_11, "sm_80 sm_89 sm_90 compute_90"),
+        ("Common", CUDA_11, "sm_75 sm_80 sm_89 sm_90 compute_90"),
     ],
 )
 def test_architectures(requested, supported, expected, tmp_path):
@@ -139,7 +139,7 @@ def test_nothing_spills(op, binaries, cuobjdump):
 )
 def test_accesses_are_128_bits_wide(op, kernel, loads, stores, barriers, binaries, cuobjdump):
     architectures = re.split(r"code for (sm_\d+)", cuobjdump("-sass", binaries[op]))
-    assert {"sm_80", "sm_89", "sm_90"} <= set(architectures[1::2])
+    assert {"sm_75", "sm_80", "sm_89", "sm_90"} <= set(architectures[1::2])
     for name, code in zip(architectures[1::2], architectures[2::2], strict=True):
         functions = [text for text in code.split("Function : ")[1:] if kernel in text.partition("\n")[0]]
         assert functions, name
