@@ -5,6 +5,7 @@ import torch
 
 import specdec_kernels
 from specdec_kernels import RaggedBatch
+from specdec_kernels.ops import fusions
 from tests.kernels.numerics import normal
 
 
@@ -29,6 +30,12 @@ def calls():
         "accept": (specdec_kernels.accept, [*floats((2, 4, 5)), ids]),
         "gumbel_argmax": (specdec_kernels.gumbel_argmax, [*floats((2, 3, 5)), ids, keep.bool()]),
         "linear": (specdec_kernels.linear, floats((2, 4), (3, 4), (3,))),
+        "rms_norm": (lambda *args: fusions.rms_norm(*args, 0.0, "wide", "reference"), floats((2, 4), (4,))),
+        "rotary": (
+            lambda *args: fusions.rotary(*args, "reference"),
+            floats(*[(1, 2, 3, 4)] * 2, *[(1, 3, 4)] * 2),
+        ),
+        "gated": (lambda *args: fusions.gated(*args, "silu", "reference"), floats((2, 4), (2, 4))),
         "ragged_attention": (
             attention,
             [*floats((2, 2, 4), (2, 1, 4), (2, 1, 4), *[(1, 1, 64, 4)] * 2), table, *floats((2,))],

@@ -12,17 +12,17 @@ from specdec_kernels.ops.linear import DTYPES
 
 def fuse_norms(copy: nn.Module) -> None:
     """Only where the norm's code is Llama's to the letter, as it is in most families."""
-    wanted = _code(LlamaRMSNorm)
+    wanted = code_of(LlamaRMSNorm)
     for module in copy.modules():
         weight = module._parameters.get("weight")
         if weight is None or weight.dtype not in DTYPES or "forward" in module.__dict__:
             continue
-        if wanted and _code(type(module)) == wanted:
+        if wanted and code_of(type(module)) == wanted:
             module.forward = functools.partial(_norm, weight, module.__dict__["variance_epsilon"])
 
 
-def _code(kind: Any) -> tuple[Any, ...] | None:
-    code = getattr(kind.forward, "__code__", None)
+def code_of(kind: Any, method: str = "forward") -> tuple[Any, ...] | None:
+    code = getattr(getattr(kind, method, None), "__code__", None)
     # A decorator's wrapper has the same code whatever it wraps.
     return (code.co_code, code.co_names, code.co_consts) if code and not code.co_freevars else None
 

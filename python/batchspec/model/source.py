@@ -22,9 +22,11 @@ from batchspec.model.capture import CAPTURES
 from batchspec.model.clone import clone, replaced_forward
 from batchspec.model.compiled import compile_layers
 from batchspec.model.facts import ModelFacts
+from batchspec.model.fusions import fuse, has_fused_kernels
 from batchspec.model.graphs import Eager, padded_size
 from batchspec.model.left_padded import LeftPaddedForward
 from batchspec.model.linears import use_linear_op
+from batchspec.model.merged import merge_projections, weight_versions
 from batchspec.model.mixers import with_state
 from batchspec.model.modes import autocast_dtypes, decoding
 from batchspec.model.norms import fuse_norms
@@ -35,7 +37,7 @@ from batchspec.model.taps import tapped
 from batchspec.model.trial import LayoutTrial, refusing
 from batchspec.model.workspace import Workspace, fingerprint, hooks
 from batchspec.stats import Meter
-from specdec_kernels.backends import FAMILIES, load, select
+from specdec_kernels.backends import FAMILIES, is_before_ampere, load, select
 
 _log = logging.getLogger("batchspec")
 
@@ -92,7 +94,7 @@ class Model:
     def why_not_graphs(self, facts: ModelFacts) -> str | None:
         """Raises instead, if graphs were asked for."""
         reason = facts.why_not_graphs or self._needs_python(facts)
-        if not reason and not all(map(private.is_idle_hook, hooks(self.module))):
+        if not reason and self._has_live_hooks():
             reason = "it has hooks, and a graph runs no Python"
         if reason and self.cuda_graphs is True:
             raise UnsupportedModelError(f"cuda_graphs=True cannot serve the {self.name}: {reason}")
@@ -108,7 +110,9 @@ class Model:
             warnings.warn(f"{type(self.module).__name__} runs uncompiled while it has hooks", stacklevel=5)
         make = functools.partial(self._forward, facts, ragged, compiles)
         if replays or compiles:
-            version = fingerprint(self.module), facts.attention, ragged, replays
+            version: tuple[object, ...] = fingerprint(self.module), facts.attention, ragged, replays
+            if self._merges(facts):
+                version += (weight_versions(self.module),)
             forward, memory = workspace.keep(self.name, version, make)
         else:
             forward, memory = make(), Memory()
@@ -121,6 +125,9 @@ class Model:
     @property
     def _needs_ragged(self) -> bool:
         return self.layout == "ragged" or self.exact
+
+    def _has_live_hooks(self) -> bool:
+        return not all(map(private.is_idle_hook, hooks(self.module)))
 
     def _needs_python(self, facts: ModelFacts) -> str | None:
         """What rules graphs out without a forward."""
@@ -159,26 +166,41 @@ class Model:
             module = clone(self.module, FOLDED if folds else None)
             if not autocast_dtypes():
                 use_linear_op(module, self.compute_backend, always=False)
-                fuse_norms(module)
+                self._fuse(module, facts)
             return tapped(LeftPaddedForward(facts, module), self.taps)
         if not compiles:
-            return tapped(PackedForward(facts, self._packed_copy(), self.compute_backend), self.taps)
+            return tapped(PackedForward(facts, self._packed_copy(facts), self.compute_backend), self.taps)
         compiled, self._compiled = self._compiled, None
         if compiled and compiled[0] == fingerprint(self.module):
             return compiled[1]
-        steady = self._packed_copy(rows=8)
+        steady = self._packed_copy(facts, rows=8)
         if not self.exact:  # fusing would round differently from the eager forwards of prefill
             compile_layers(steady, len(facts.attention))
-        return tapped(PackedForward(facts, self._packed_copy(), self.compute_backend, steady), self.taps)
+        return tapped(PackedForward(facts, self._packed_copy(facts), self.compute_backend, steady), self.taps)
 
-    def _packed_copy(self, rows: int | None = None) -> nn.Module:
+    def _packed_copy(self, facts: ModelFacts, rows: int | None = None) -> nn.Module:
         module = clone(self.module, RAGGED)
         use_linear_op(module, self.compute_backend, self.exact, rows)
         if self.exact:
             run_under(Invariant(self.compute_backend), module)
-        elif rows is None:  # the compiler fuses more
-            fuse_norms(module)
+        if self.exact or rows is None:  # the compiler fuses more
+            self._fuse(module, facts)
         return module
+
+    def _fuse(self, module: nn.Module, facts: ModelFacts) -> None:
+        if self._has_fused_kernels(facts):
+            blocks = fuse(module, self.compute_backend, facts.device)
+            merge_projections(blocks if self._merges(facts) else [])
+        if not self.exact:
+            fuse_norms(module)
+
+    def _has_fused_kernels(self, facts: ModelFacts) -> bool:
+        """A launch from Python costs more than the ops that it saves, except for the many of `exact`."""
+        replays = not (facts.why_not_graphs or self._needs_python(facts) or self._has_live_hooks())
+        return (self.exact or replays) and has_fused_kernels(self.compute_backend, facts.device)
+
+    def _merges(self, facts: ModelFacts) -> bool:
+        return self.name == "draft" and not self.compile and self._has_fused_kernels(facts)
 
     @decoding()
     def _check(self) -> ModelFacts:
@@ -209,6 +231,8 @@ class Model:
             raise UnsupportedModelError("layers with recurrent state are not compiled")
         if autocast_dtypes():
             raise UnsupportedModelError("under autocast its keys and values have different dtypes")
+        if is_before_ampere(facts.device) and not self._needs_ragged:
+            raise UnsupportedModelError("below sm_80 the ragged attention kernel spills its registers")
         slow = select(self.compute_backend, "attention", facts.device) is load("reference", "attention")
         if slow and self.backend == "auto" and not self._needs_ragged:
             raise UnsupportedModelError("its own attention is faster than the PyTorch reference")

@@ -34,6 +34,23 @@ def decode(schedule):
     return [result.token_ids for result in results], [tokens.tolist() for tokens in stock], kernels
 
 
+def decode_exactly():
+    """As `decode`, for one short prompt in the ragged layout."""
+    from batchspec import Decoder
+    from tests.decoding import models
+
+    target = models.build("qwen3", num_hidden_layers=1, layer_types=["full_attention"])
+    with tracking() as launches:
+        (result,) = Decoder(target, backend="triton", exact=True).generate([[5, 6]], max_new_tokens=3)
+    return [result.token_ids], models.oracle(target, [[5, 6]], max_new_tokens=3), {x.name for x in launches}
+
+
+def test_exact_decoding_runs_on_the_fused_kernels(interpreter):
+    ours, stock, kernels = interpreter(decode_exactly)
+    assert ours == stock
+    assert kernels >= {"_norm_kernel", "_rotary_kernel", "_gate_kernel", "_attention_kernel"}
+
+
 @pytest.mark.parametrize("schedule", ["eqspec", "exspec"])
 def test_the_tokens_are_those_of_generate(interpreter, schedule):
     ours, stock, kernels = interpreter(decode, schedule)
