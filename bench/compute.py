@@ -2,6 +2,7 @@
 
     python -m bench.compute --output compute.json [--quick]
 
+Sampling, and on a GPU the fused norm, rotary and gate, are timed against their references.
 Each timing covers several layers' weights or pages, taken in turn from a pool larger than the caches. A CPU
 gets the shapes of SmolLM2 1.7B and 135M; a GPU gets Qwen3-8B's, timed as graph replays by device events.
 """
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench import report
+from bench import report, small_ops
 from specdec_kernels import RaggedBatch, linear, ragged_attention
 
 DTYPE = torch.bfloat16
@@ -33,6 +34,7 @@ HEADS = {"cpu": [(32, 32, 64), (9, 3, 64)], "cuda": [(32, 8, 128)]}
 ROWS = [1, 2, 4, 6, 8, 16, 32, 48, 64, 128, 512]
 # (rows, cached tokens, new tokens)
 BATCHES = [(1, 128, 1), (8, 128, 1), (8, 128, 4), (1, 1500, 1), (1, 1500, 6), (8, 1500, 4), (1, 1500, 512)]
+LONG_BATCHES = {"cpu": [], "cuda": [(1, 16000, 1), (1, 16000, 6), (1, 16000, 512)]}
 
 
 class Bench:
@@ -141,6 +143,13 @@ class Bench:
             "seconds": seconds,
         }
 
+    def small_op(self, case: small_ops.Case, tokens: int) -> dict[str, Any]:
+        backends = {"ours": self.backend, "stock": "reference"}
+        calls = {name: functools.partial(case.call, backend=backend) for name, backend in backends.items()}
+        seconds = self.time(calls, case.shapes, flops=4000 * math.prod(case.shapes[0]))
+        speedup = seconds["stock"]["median"] / seconds["ours"]["median"]
+        return {"op": case.name, "tokens": tokens, "speedup": speedup, "seconds": seconds}
+
 
 def _capture(call: report.Call) -> report.Call:
     call()  # compiles, which a capture forbids
@@ -178,7 +187,7 @@ def main() -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     bench = Bench(device, repeats=3 if args.quick else 15)
-    weights, rows, batches = WEIGHTS[device], ROWS, BATCHES
+    weights, rows, batches = WEIGHTS[device], ROWS, BATCHES + LONG_BATCHES[device]
     if args.quick:
         weights, rows, batches = weights[:1], [1, 8, 48, 512], batches[::2]
     results = {
@@ -186,6 +195,11 @@ def main() -> None:
         "attention": [
             _show(bench.attention(heads, *batch))
             for heads, batch in itertools.product(HEADS[device], batches)
+        ],
+        "small_ops": [
+            _show(bench.small_op(case, tokens))
+            for tokens in (1, 8)
+            for case in small_ops.cases(tokens, device)
         ],
     }
     report.write(args.output, {"backend": bench.backend, "dtype": "bfloat16", **results})

@@ -52,7 +52,7 @@ def plan_stages(directory: Path, rehearse: bool, quick: bool) -> dict[str, Stage
         return Stage(command, seconds, results=results)
 
     def sanitize(tool: str) -> Stage:
-        workload = [*python, "bench.gpu_workload"]
+        workload = [*python, "tests.kernels.sanitizer_workload"]
         if rehearse:
             return Stage([*workload, "--device", "cpu"], 150, {"TRITON_INTERPRET": "1"})
         command = [

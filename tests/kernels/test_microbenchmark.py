@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import kernel_cases, kernels, report
+from bench import kernel_cases, kernels, report, small_ops
 from specdec_kernels import available_backends
 
 
@@ -41,6 +41,12 @@ def test_a_quick_run_writes_its_report(device, tmp_path):
     for result in payload["results"]:
         assert set(result["backends"]) == {"reference", *native}
         assert set(result["seconds"]) == ({"call"} if device == "cpu" else {"call", "device"})
+
+
+def test_each_small_op_takes_its_shapes():
+    for case in (*small_ops.cases(2, "cpu"), *small_ops.layer_cases(2)):
+        out = case.call(*map(torch.ones, case.shapes), backend="reference")
+        assert (out[0] if case.name == "rotary" else out).shape[0] == case.shapes[0][0]
 
 
 def test_interleave_takes_turns_and_drops_the_warmup():

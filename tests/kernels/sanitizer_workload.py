@@ -6,10 +6,19 @@ import sys
 import torch
 
 from specdec_kernels import backends
-from tests.kernels import realign_suite
+from tests.kernels import attention_suite, fusions_suite, realign_suite, sampling_suite
 
 # The self-checks take the 16-byte paths. These add the narrow ones, partial tiles and unaligned logits.
-_CHECKS = (realign_suite.check_head_sizes, realign_suite.check_long_rows, realign_suite.check_accept_layouts)
+_CHECKS = {
+    "realign": (
+        realign_suite.check_head_sizes,
+        realign_suite.check_long_rows,
+        realign_suite.check_accept_layouts,
+    ),
+    "attention": (attention_suite.check_rows_that_share_a_prefix, attention_suite.check_no_new_tokens),
+    "sampling": (sampling_suite.check_shapes_and_strides,),
+    "fusions": (fusions_suite.check_rotary_has_the_bits_of_separate_ops,),
+}
 
 
 def main() -> None:
@@ -22,7 +31,7 @@ def main() -> None:
             failure = backends.why_unusable(name) or backends.self_check(name, family, device)
             print(f"{name} {family}: {failure or 'passed'}")
             failed |= failure is not None
-            for check in _CHECKS if family == "realign" and failure is None else ():
+            for check in _CHECKS.get(family, ()) if failure is None else ():
                 check(name, device.type)
                 print(f"{name} {check.__name__}: passed")
     sys.exit(failed)
