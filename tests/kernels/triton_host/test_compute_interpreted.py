@@ -71,14 +71,14 @@ def compare_loose_bounds():
 
 def compare_splits():
     """A token gets the same bits whether its splits are merged by the first launch or by the second."""
-    kernels = backends.load("triton", "attention")
+    kernels, size = backends.load("triton", "attention"), 16  # one tile of fp32
     for length, span, options in [
-        (18 * PAGE + 2, (18 * PAGE - 1, 18 * PAGE + 2), {}),  # more splits than are merged at a time
-        (4 * PAGE, (3 * PAGE - 9, 3 * PAGE + 9), {"window": 2 * PAGE, "sinks": True}),
-        (2 * PAGE + 3, (2 * PAGE - 2, 2 * PAGE + 3), {"causal": False}),
+        (18 * size + 2, (18 * size - 1, 18 * size + 2), {}),  # more splits than are merged at a time
+        (5 * size, (4 * size - 2, 4 * size + 2), {"window": 2 * size, "sinks": True}),
+        (2 * size + 3, (2 * size - 2, 2 * size + 3), {"causal": False}),
     ]:
         rows, spans = Rows([length, 7], torch.float32, (2, 1, 16, 16), **options), {1: (5, 7), 0: span}
-        with mock.patch.object(kernels, "SPLIT", PAGE):
+        with mock.patch.object(kernels, "SPLIT", size):
             expected = rows.run("triton", "cpu", spans, spare=1)[0]
             assert_within(expected, *rows.oracle(0, *span))
             with mock.patch.object(kernels, "_MOST_SCRATCH", 0):
