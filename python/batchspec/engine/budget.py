@@ -49,7 +49,7 @@ class Claim:
         """If they do, the memory is theirs."""
         needed = _bytes(loop, rows)
         with self._budget.lock:
-            if fits := needed <= self._available():
+            if fits := needed <= max(self._available(), self.nbytes):
                 self.nbytes = needed
         return fits
 
