@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PART ?= tests
 BIN := $(abspath $(VENV))/bin
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
@@ -30,9 +31,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # Installs nothing: it uses the packages of $(PYTHON), so that it runs on a machine with no network.
+# PART is tests, targets, baselines or kernels. Each ends within ten minutes.
 gpu-check: PATH := $(subst $(BIN):,,$(PATH))
 gpu-check:
-	$(PYTHON) -m bench.gpu_check --output build/gpu_check.json $(ARGS)
+	$(PYTHON) -m bench.gpu_check --part $(PART) --output build/gpu_check_$(PART).json $(ARGS)
 
 $(VENV)/.pip:
 	@echo "== Making $(VENV)"

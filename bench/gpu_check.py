@@ -1,5 +1,6 @@
 """Every check that needs a GPU, with no network: `python -m bench.gpu_check --output report.json`.
 
+It has parts, which each end within ten minutes: `--part` chooses one, and the default is the tests.
 Each stage is a process of its own with a time limit, and the report is rewritten after each, so that a crash
 or a hang costs only its own results.
 """
@@ -23,16 +24,25 @@ from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS = 470
+TOTAL_SECONDS = 560
 # The stages of a group run side by side. Those that take timings have the machine to themselves.
 GROUPS = (
     ("build",),
     ("environment", "tests", "memcheck", "racecheck"),
     ("kernels",),
     ("compute",),
+    ("host_work",),
+    ("heads",),
     ("profile",),
+    ("baselines",),
 )
 STAGES = [name for group in GROUPS for name in group]
+PARTS = {
+    "tests": ("tests", "memcheck", "racecheck"),
+    "targets": ("profile",),
+    "baselines": ("baselines",),
+    "kernels": ("kernels", "compute", "host_work", "heads"),
+}
 
 
 @dataclass
@@ -46,10 +56,10 @@ class Stage:
 def plan_stages(directory: Path, rehearse: bool, quick: bool) -> dict[str, Stage]:
     python = [sys.executable, "-m"]
 
-    def benchmark(module: str, seconds: float) -> Stage:
-        results = directory / f"{module}.json"
+    def benchmark(module: str, seconds: float, *arguments: str) -> Stage:
+        results = directory / f"{module}{''.join(arguments)}.json"
         command = [*python, f"bench.{module}", "--output", str(results), *["--quick"] * (quick or rehearse)]
-        return Stage(command, seconds, results=results)
+        return Stage([*command, *arguments], seconds, results=results)
 
     def sanitize(tool: str) -> Stage:
         workload = [*python, "tests.kernels.sanitizer_workload"]
@@ -79,12 +89,15 @@ def plan_stages(directory: Path, rehearse: bool, quick: bool) -> dict[str, Stage
     return {
         "build": Stage([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], 150, build),
         "environment": Stage([sys.executable, "-c", describe, str(machine)], 60, results=machine),
-        "tests": Stage(tests, 200, {"OMP_NUM_THREADS": "1"}, junit),
+        "tests": Stage(tests, 480, {"OMP_NUM_THREADS": "1"}, junit),
         "memcheck": sanitize("memcheck"),
         "racecheck": sanitize("racecheck"),
         "kernels": benchmark("kernels", 100),
         "compute": benchmark("compute", 100),
-        "profile": benchmark("gpu_profile", 270),
+        "host_work": Stage([*python, "bench.host_work"], 120),
+        "heads": benchmark("heads", 200),
+        "profile": benchmark("gpu_profile", 500),
+        "baselines": benchmark("gpu_profile", 500, "--plan", "baselines"),
     }
 
 
@@ -199,15 +212,17 @@ def run_stages(stages: dict[str, Stage], output: Path, seconds: float, rehearse:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True, help="where to write the JSON report")
+    parser.add_argument("--part", choices=PARTS, default="tests")
     parser.add_argument(
-        "--only", nargs="+", choices=STAGES, default=STAGES, metavar="STAGE", help=str(STAGES)
+        "--only", nargs="+", choices=STAGES, metavar="STAGE", help=f"instead, any of {STAGES}"
     )
     parser.add_argument("--quick", action="store_true", help="run the benchmarks on few and small cases")
     parser.add_argument("--rehearse", action="store_true", help="run what can run on a CPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         stages = plan_stages(Path(directory), options.rehearse, options.quick)
-        chosen = {name: stage for name, stage in stages.items() if name in options.only}
+        wanted = options.only or ("build", "environment", *PARTS[options.part])
+        chosen = {name: stage for name, stage in stages.items() if name in wanted}
         sys.exit(0 if run_stages(chosen, options.output, TOTAL_SECONDS, options.rehearse) else 1)
 
 

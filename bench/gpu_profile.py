@@ -6,13 +6,15 @@ It needs no network. Every forward of both models really runs, under the unchang
 are rigged: the target follows token t with t + 1, and the draft agrees on a set share of the vocabulary. So
 it shows what the machinery costs at that acceptance, and says nothing of any real pair of models.
 
-The exit code is 1 if a method fails, runs out of time, or leaves the script.
+The exit code is 1 if a method fails, runs out of time, or leaves the script. A missed target is only printed.
 """
 
 import argparse
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,13 +40,18 @@ SHAPES = {
     "tiny target": (512, 128, 128, 2, 4, 2, 16),
     "tiny draft": (512, 128, 64, 1, 2, 1, 16),
 }
-# Compilation goes last, since it alone may use up the time.
-PLAN = [
-    "8 generate eqspec-4@cuda exspec-4@triton ragged-0 default exact",
-    "1 generate default",
-    "8 compile",
-    "1 compile",
+PLANS = {
+    "targets": ["8 default ragged-0 eqspec-4 exspec-4 generate", "1 default ragged-0", "32 default ragged-0"],
+    # What compiles goes last, since it alone may use up the time.
+    "baselines": ["8 default exact generate_batch static compile", "1 default generate static"],
+}
+# The batch size, the method, the figure of its record, and the least that this should be on an H100.
+TARGETS = [
+    *((size, "default", "vs_no_draft", least) for size, least in ((1, 1.6), (8, 1.5), (32, 1.3))),
+    *((size, "default", "tokens_per_second", least) for size, least in ((1, 200), (8, 1000))),
+    *((8, name, "vs_generate", 4) for name in ("eqspec-4", "exspec-4")),
 ]
+FIRST_CALL_SECONDS = 15  # that a decoder's first call may take beyond its second
 QUICK_PLAN = ["8 generate eqspec-4 exspec-4 ragged-0 ragged-4 default exact", "1 generate eqspec-4 default"]
 
 
@@ -79,6 +86,27 @@ def random_prompts(count: int, longest: int, vocab_size: int) -> list[Tokens]:
     return [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
 
 
+def first_call(models: Models, batch_size: int, prompts: list[Tokens], count: int) -> dict[str, float]:
+    """The seconds that it takes to make a decoder with the defaults, and those of its first two calls."""
+    times = [time.perf_counter()]
+    decode = methods.build("default", models, batch_size)
+    for _ in range(2):
+        times.append(time.perf_counter())
+        decode(prompts, count)
+    spans = (end - begin for begin, end in pairwise([*times, time.perf_counter()]))
+    return dict(zip(("making", "first", "second"), spans, strict=True))
+
+
+def verdicts(groups: dict[int, measure.Record], calls: dict[str, float] | None) -> Iterator[str]:
+    for size, name, figure, least in TARGETS:
+        if found := groups.get(size, {}).get("methods", {}).get(name, {}).get(figure):
+            yield f"batch {size} {name} {figure}: {found:.2f}, {'meets' if found >= least else 'misses'} {least}"
+    if calls:
+        excess = calls["first"] - calls["second"]
+        verdict = "meets" if excess <= FIRST_CALL_SECONDS else "misses"
+        yield f"the first call's extra seconds: {excess:.1f}, {verdict} {FIRST_CALL_SECONDS}"
+
+
 class OutOfTime(KeyboardInterrupt):
     """Not an `Exception`, so that no compiler's fallback swallows it."""
 
@@ -97,12 +125,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "--agreement", type=float, default=0.75, help="share of tokens that the draft gets right"
     )
-    parser.add_argument("--max-new-tokens", type=int, default=32)
+    parser.add_argument("--max-new-tokens", type=int, help="256, or 32 with --quick")
+    parser.add_argument("--plan", choices=PLANS, default="targets", help="what to measure, without --batch")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--time-limit", type=int, default=240, help="in seconds, after imports; 0 for none")
+    parser.add_argument("--time-limit", type=int, default=450, help="in seconds, after imports; 0 for none")
     args = parser.parse_args(argv)
     plan = measure.parse_plan(
-        parser, args.batch or [line.split() for line in (QUICK_PLAN if args.quick else PLAN)]
+        parser, args.batch or [line.split() for line in (QUICK_PLAN if args.quick else PLANS[args.plan])]
     )
     if not args.quick and not torch.cuda.is_available():
         parser.error("there is no CUDA device; --quick rehearses on the CPU")
@@ -110,7 +139,7 @@ def main(argv: list[str] | None = None) -> int:
     target, draft, device, longest = (
         ("tiny target", "tiny draft", "cpu", 24) if args.quick else ("Qwen3-8B", "Qwen3-0.6B", "cuda", 512)
     )
-    vocab_size, count = SHAPES[target][0], args.max_new_tokens
+    vocab_size, count = SHAPES[target][0], args.max_new_tokens or (32 if args.quick else 256)
     settings = {
         "label": LABEL,
         "target_shape": target,
@@ -131,7 +160,11 @@ def main(argv: list[str] | None = None) -> int:
             prompts = random_prompts(group["prompts"], longest, vocab_size)
             script = [[(prompt[-1] + 1 + i) % vocab_size for i in range(count)] for prompt in prompts]
             group["reference"] = {"method": "script", "outputs": measure.pack(script)}
-            measure.measure(results, group, models, names, prompts, count, args.repeats, reference="script")
+            if "default" in names and "first_call" not in results.data:  # before any kernel is compiled
+                results.data["first_call"] = first_call(models, batch_size, prompts, count)
+            measure.measure(
+                results, group, models, names, prompts, count, args.repeats, "script", ["generate"]
+            )
     except OutOfTime:
         results.failed = True
     finally:
@@ -148,6 +181,7 @@ def main(argv: list[str] | None = None) -> int:
                 results.put(groups[batch_size], name, record | {"error": "its tokens left the script"})
     print(f"{target} / {draft} shapes, {LABEL} ({time.perf_counter() - start:.0f} s)\n")
     print(*map(measure.table, groups.values()), sep="\n")
+    print(*verdicts(groups, results.data.get("first_call")), sep="\n")
     return int(results.failed)
 
 

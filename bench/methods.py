@@ -1,6 +1,7 @@
 """Ways of decoding, by name.
 
   generate        the target's own `generate`, in left-padded batches sorted by length
+  static          `generate` with a static cache, which it compiles on a GPU
   assisted        `generate` with `assistant_model`; batch 1 only
   generate_batch  transformers' continuous batching, without speculation
   eqspec-K        EQSPEC on the aligned layout, K draft tokens a round
@@ -31,7 +32,7 @@ from bench.workloads import Models
 # (prompts, max_new_tokens) -> (each prompt's new tokens, batchspec's statistics)
 Method = Callable[[list[Tokens], int], tuple[list[Tokens], dict[str, Any] | None]]
 
-STOCK = ("generate", "assisted", "generate_batch")
+STOCK = ("generate", "static", "assisted", "generate_batch")
 FIXED_K = {
     "eqspec": {"schedule": "eqspec", "layout": "aligned"},
     "exspec": {"schedule": "exspec", "layout": "aligned"},
@@ -60,6 +61,9 @@ def build(name: str, models: Models, batch_size: int, page_size: int = 256, **op
     target, draft = models.target, models.draft
     if name == "generate":
         return lambda prompts, count: (plain_generate(target, prompts, batch_size, count), None)
+    if name == "static":
+        static = {"cache_implementation": "static"}
+        return lambda prompts, count: (plain_generate(target, prompts, batch_size, count, **static), None)
     if name == "assisted":
         return lambda prompts, count: (plain_generate(target, prompts, 1, count, assistant_model=draft), None)
     if name == "generate_batch":

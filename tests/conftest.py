@@ -5,7 +5,9 @@ collect_ignore = ["clients"]  # `make test-clients` names them
 
 
 def pytest_addoption(parser):
-    parser.addoption("--graphs", action="store_true", help="decode on the CPU through the stand-in for graphs")
+    parser.addoption(
+        "--graphs", action="store_true", help="decode on the CPU through the stand-in for graphs"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,7 +3,7 @@ import sys
 
 import psutil
 
-from bench.gpu_check import STAGES, Stage, kernel_names, plan_stages, run_stages
+from bench.gpu_check import PARTS, STAGES, Stage, kernel_names, plan_stages, run_stages
 
 
 def script(code, seconds=60, results=None):
@@ -59,5 +59,6 @@ def test_pytest_outcomes_are_reported_by_name(tmp_path):
 
 def test_every_stage_is_planned_and_every_kernel_is_watched(tmp_path):
     assert list(plan_stages(tmp_path, rehearse=True, quick=False)) == STAGES
+    assert {"build", "environment"}.union(*PARTS.values()) == set(STAGES)
     for kernel in ("specdec", "plan_slots", "move_slots", "move_rows", "accept", "attention", "linear"):
         assert any(kernel in name for name in kernel_names()), kernel

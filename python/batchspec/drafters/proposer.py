@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchspec.cache.base import Batch, KVCache, Row
+from batchspec.cache.base import STEADY, Batch, KVCache, Row
 from batchspec.model.runner import Output
 
 
@@ -33,7 +33,7 @@ class Draft(NamedTuple):
 
 class DraftCost(NamedTuple):
     share: float = 0.0  # a first guess at one draft forward's time over the target's
-    max_tokens: int = 16  # that it can propose for a row in a round
+    max_tokens: int = STEADY - 1  # that it can propose for a row in a round
     per_token: bool = True  # one forward for each token; False if any k costs the same
 
 

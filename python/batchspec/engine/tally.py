@@ -31,10 +31,13 @@ class Tally:
 
     def run(self, loop: Loop, rows: list[Sequence]) -> None:
         stats, cache, lengths = loop.meter.stats, loop.cache, [len(row.tokens) for row in rows]
+        # A draft will find as much of its backlog in shared pages as the target did.
+        unshared = max(0.0, 1 - stats.num_cached_prompt_tokens / max(stats.num_prompt_tokens, 1))
+        backlogs = [max(min(n, 3), round(n * unshared)) for n in map(loop.proposer.backlog, rows)]
         stats.num_prompt_tokens += sum(row.num_prompt_tokens for row in rows if row not in self._acceptance)
         states = [
-            Row(row.remaining, loop.proposer.backlog(row), self._acceptance.setdefault(row, Ratio()))
-            for row in rows
+            Row(row.remaining, backlog, self._acceptance.setdefault(row, Ratio()))
+            for row, backlog in zip(rows, backlogs, strict=True)
         ]
         uncached, shared = sum(lengths) - sum(map(cache.num_cached, rows)), cache.num_shared_tokens
         asked = cache.limit(rows, self._policy.choose(states))
