@@ -58,7 +58,8 @@ def plan_stages(directory: Path, rehearse: bool, quick: bool) -> dict[str, Stage
 
     def benchmark(module: str, seconds: float, *arguments: str) -> Stage:
         results = directory / f"{module}{''.join(arguments)}.json"
-        command = [*python, f"bench.{module}", "--output", str(results), *["--quick"] * (quick or rehearse)]
+        small = ["--shape", "tiny"] if module == "heads" else ["--quick"]
+        command = [*python, f"bench.{module}", "--output", str(results), *small * (quick or rehearse)]
         return Stage([*command, *arguments], seconds, results=results)
 
     def sanitize(tool: str) -> Stage:

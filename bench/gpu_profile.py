@@ -100,7 +100,8 @@ def first_call(models: Models, batch_size: int, prompts: list[Tokens], count: in
 def verdicts(groups: dict[int, measure.Record], calls: dict[str, float] | None) -> Iterator[str]:
     for size, name, figure, least in TARGETS:
         if found := groups.get(size, {}).get("methods", {}).get(name, {}).get(figure):
-            yield f"batch {size} {name} {figure}: {found:.2f}, {'meets' if found >= least else 'misses'} {least}"
+            verdict = "meets" if found >= least else "misses"
+            yield f"batch {size} {name} {figure}: {found:.2f}, {verdict} {least}"
     if calls:
         excess = calls["first"] - calls["second"]
         verdict = "meets" if excess <= FIRST_CALL_SECONDS else "misses"

@@ -8,9 +8,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the top down. A module may import those of its own line, and of any line below.
 LAYERS = [
-    ("__main__", "cli", "ray", "compare", "jobs", "check"),
+    ("__main__", "cli", "ray", "compare", "jobs"),
     ("decoder",),
-    ("hf.hook", "hf.callbacks", "hf.streamer", "assembly", "options"),
+    ("hf.hook", "hf.lockstep", "assembly", "options"),
     ("requests",),
     ("engine",),
     ("drafters",),

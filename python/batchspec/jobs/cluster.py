@@ -56,6 +56,7 @@ class Cluster:
 
     def answer(self, rows: Iterator[Row], emit: Callable[[Record], None], num_rows: int | None) -> None:
         import pyarrow
+
         import ray
 
         size = min(self._task_size, -(-num_rows // self._workers)) if num_rows else self._task_size
