@@ -10,11 +10,11 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ("__main__", "cli", "ray", "compare", "jobs"),
     ("decoder",),
-    ("hf.hook", "hf.lockstep", "assembly", "options"),
+    ("hf.hook", "hf.lockstep", "assembly", "loading", "options"),
     ("requests",),
     ("engine",),
     ("drafters",),
-    ("loading", "model", "exact"),
+    ("model", "exact"),
     ("cache", "hf.dynamic_cache"),
     ("hf.private", "hf", "messages", "errors", "stats", "progress"),
 ]
