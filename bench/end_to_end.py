@@ -3,12 +3,14 @@
     python -m bench.end_to_end --questions question.jsonl --batch 1 generate default --batch 8 default
 
 Time is the whole call, prefill included; loading and one warm-up are left out. Outputs are matched with
-those of `generate` at the same batch size. With --in-step there is no warm-up and no matching.
+those of `generate` at the same batch size.
+
+With --in-step, each repeat is the first call of new decoders, so it includes finding k. They take turns by
+the round, which cancels a machine's drift. transformers' methods cannot be paused, and follow as whole calls.
 """
 
 import argparse
 import sys
-from functools import partial
 
 from bench import in_step, measure, methods, workloads
 
@@ -31,16 +33,9 @@ def main(argv: list[str] | None = None) -> int:
     measure.add_plan_argument(parser)
     workloads.add_workload_arguments(parser)
     measure.add_repeat_arguments(parser)
-    parser.add_argument(
-        "--in-step",
-        action="store_true",
-        help="take turns by the round, which cancels a machine's drift; for batchspec's methods only",
-    )
+    parser.add_argument("--in-step", action="store_true")
     args = parser.parse_args(argv)
     plan = measure.parse_plan(parser, args.batch or [line.split() for line in PLAN])
-    if args.in_step and any(name in methods.STOCK for _, names in plan for name in names):
-        parser.error(f"--in-step cannot pause {', '.join(methods.STOCK)}; name other methods with --batch")
-    compare = in_step.measure if args.in_step else partial(measure.measure, once=args.once)
     rows = {size: workloads.chosen_rows(args, size) for size, _ in plan}
 
     results = measure.Results(args, workloads.settings(args))
@@ -48,7 +43,10 @@ def main(argv: list[str] | None = None) -> int:
     for batch_size, names in plan:
         prompts = questions.encode(rows[batch_size])
         group = results.group(workload=args.workload, prompts=len(prompts), batch_size=batch_size)
-        compare(results, group, models, names, prompts, args.max_new_tokens, args.repeats)
+        stepped = [name for name in names if args.in_step and name not in methods.STOCK]
+        whole, sizes = [name for name in names if name not in stepped], (args.max_new_tokens, args.repeats)
+        in_step.measure(results, group, models, stepped, prompts, *sizes, once=args.once)
+        measure.measure(results, group, models, whole, prompts, *sizes, once=args.once)
         print(measure.table(group), flush=True)
     return int(results.failed)
 

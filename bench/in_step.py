@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections import deque
+from collections.abc import Collection
 
 from batchspec.compare import Tokens
 from bench import methods
@@ -17,6 +19,7 @@ def measure(
     prompts: list[Tokens],
     max_new_tokens: int,
     repeats: int,
+    once: Collection[str] = (),
 ) -> None:
     """Each repeat has new decoders, so that its time includes finding k."""
     begin(group, prompts, repeats)
@@ -24,7 +27,8 @@ def measure(
     history: dict[str, list[Turn]] = {name: [] for name in names}
     for repeat in range(repeats):
         # Whole prefills cannot be interleaved, so each repeat starts with another method.
-        order = names[repeat % len(names) :] + names[: repeat % len(names)]
+        order = deque(name for name in names if not (repeat and name in once))
+        order.rotate(-repeat)
         decoders = {name: methods.make_decoder(name, models, batch_size) for name in order}
         streams = {
             name: decoder.stream(prompts, max_new_tokens=max_new_tokens, do_sample=False)
@@ -43,7 +47,7 @@ def measure(
             made[name] += len(update.token_ids)
             if update.result:
                 outputs[name].append(list(update.result.token_ids))
-        for name in names:
+        for name in order:
             history[name].append(Turn(seconds[name], outputs[name], decoders[name].stats.to_dict()))
             results.put(group, name, summarise(history[name]) | {"in_step": True})
             print(f"batch {batch_size} {name}: {seconds[name]:.1f} s", file=sys.stderr)

@@ -19,7 +19,7 @@ LINES: list[tuple[str, str, dict[str, Any]]] = [
 
 
 def points(data: dict[str, Any], pattern: str) -> list[tuple[int, float]]:
-    """Batch sizes and tok/s, from the runs of the short workload that have its default number of prompts."""
+    """Batch sizes and tok/s, from the runs of the short workload."""
     found = []
     for group in data["groups"]:
         speeds = [
@@ -27,7 +27,7 @@ def points(data: dict[str, Any], pattern: str) -> list[tuple[int, float]]:
             for name, record in group["methods"].items()
             if re.fullmatch(pattern, name) and "error" not in record
         ]
-        if speeds and group["workload"] == "short" and group["prompts"] == max(8, group["batch_size"]):
+        if speeds and group["workload"] == "short":
             found.append((group["batch_size"], max(speeds)))
     return sorted(found)
 

@@ -84,10 +84,13 @@ def _synchronize() -> None:
 
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor()
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    name = fields.get("model name", platform.processor())
+    # A virtual machine may give every generation the same name.
+    return (
+        f"{name} (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else name
+    )
 
 
 def _version(distribution: str) -> str | None:

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from bench import end_to_end, equivalence, gpu_profile, online, peers, prefixes, tasks, workloads
+from bench import end_to_end, equivalence, gpu_profile, online, peers, prefixes, tables, tasks, workloads
 from tests import tiny_chat
 
 
@@ -56,8 +56,14 @@ def test_in_step_decodes_what_whole_calls_do(run):
         assert record["new_tokens"] == whole["methods"][name]["new_tokens"]
         assert record["stats"]["rounds"] == whole["methods"][name]["stats"]["rounds"]
     assert in_step["methods"]["ragged-2"]["acceptance"] == 1
-    with pytest.raises(SystemExit):
-        run(end_to_end, "--batch 2 generate default --in-step")
+    [group] = run(end_to_end, "--prompts 2 --batch 2 generate default ragged-1 --in-step --once ragged-1")[
+        "groups"
+    ]
+    assert {name: record["repeats"] for name, record in group["methods"].items()} == {
+        "generate": 3,
+        "default": 3,
+        "ragged-1": 1,
+    }
 
 
 def test_the_plot_has_a_line_for_each_method_measured(run, tmp_path):
@@ -199,6 +205,34 @@ def test_a_failed_method_is_recorded_and_the_rest_go_on(run):
     [group] = run(gpu_profile, "--quick --batch 1 eqspec-2@missing ragged-2", exit_code=1)["groups"]
     assert "missing" in group["methods"]["eqspec-2@missing"]["error"]
     assert group["methods"]["ragged-2"]["exact_match"] == 1
+
+
+def test_tables_are_printed_from_results_of_one_machine(run, tmp_path):
+    data = run(end_to_end, "--prompts 2 --batch 2 ragged-0 ragged-1 ragged-2 default --once ragged-0")
+    for name, speed in zip(data["groups"][0]["methods"], (10, 16, 12, 20), strict=True):
+        data["groups"][0]["methods"][name]["tokens_per_second"] = speed
+    (tmp_path / "peers.json").write_text(json.dumps(data))
+    page = "<!-- peers.json -->\nold\n<!-- end -->\ntext\n<!-- end_to_end.json -->\n<!-- end -->\n"
+    filled = tables.fill(page, tmp_path)
+    for cells in (
+        "plain | 10.0† |",
+        "above 0 | 16.0 (k = 1) |",
+        "0 included | 1.25",
+        "text",
+        "Not measured",
+    ):
+        assert cells in filled
+    assert "old" not in filled and "peer |" not in filled and tables.fill(filled, tmp_path) == filled
+
+    data["environment"]["cpu"] = "another"
+    (tmp_path / "end_to_end.json").write_text(json.dumps(data))
+    with pytest.raises(ValueError, match="more than one machine"):
+        tables.fill(page, tmp_path)
+
+
+def test_the_published_tables_are_those_of_the_published_results():
+    page = (tables.ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    assert tables.fill(page, tables.ROOT / "bench" / "results") == page
 
 
 def test_the_workloads_share_no_row():

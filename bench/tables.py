@@ -1,0 +1,256 @@
+"""Print the CPU tables of docs/benchmarks.md into it, from the files in bench/results.
+
+    python -m bench.tables
+
+A table lies between the comments `<!-- NAME.json -->` and `<!-- end -->`, and comes from that file.
+"""
+
+# ruff: noqa: RUF001
+
+import argparse
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+Table = list[list[str]]  # the first row is the head
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"(<!-- (\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
+LABELS = {
+    "generate": "`generate`",
+    "assisted": "`generate` with `assistant_model`",
+    "generate_batch": "`generate_batch`",
+    "llama-0": "llama.cpp, plain",
+    r"llama-[1-9]\d*": "llama.cpp with the draft",
+    "openvino-0": "OpenVINO GenAI, plain",
+    r"openvino-[1-9]\d*": "OpenVINO GenAI with the draft",
+    r"eqspec-\d+": "EQSPEC, aligned",
+    r"exspec-\d+": "EXSPEC, aligned",
+    "ragged-0": "batchspec, plain",
+    r"ragged-[1-9]\d*": "batchspec, the best fixed k above 0",
+    "ngram": "batchspec with the n-gram draft",
+    "random-draft": "batchspec with a draft of random weights",
+    "no-sharing": "`prefix_sharing=False`",
+    "exact": "`exact=True`",
+    "default": "**batchspec's defaults**",
+}
+SPEED, DECODING = "tokens_per_second", "tokens_per_second_without_prefill"
+
+
+def _fastest(group: Record, pattern: str, key: str = SPEED) -> tuple[str, Record] | None:
+    found = [item for item in group["methods"].items() if re.fullmatch(pattern, item[0]) and key in item[1]]
+    return max(found, key=lambda item: item[1][key], default=None)
+
+
+def _speed(group: Record, pattern: str) -> str:
+    if not (best := _fastest(group, pattern)):
+        return ""
+    name, record = best
+    k = int(name.partition("-")[2]) if re.search(r"-\d+$", name) else 0
+    return f"{record[SPEED]:.1f}" + "†" * (record["repeats"] < 3) + (f" (k = {k})" if k else "")
+
+
+def _over(group: Record, pattern: str, key: str = SPEED, ours: str = "default") -> str:
+    top, bottom = _fastest(group, ours, key), _fastest(group, pattern, key)
+    return f"{top[1][key] / bottom[1][key]:.2f}×" if top and bottom else ""
+
+
+def _figure(group: Record, pattern: str, key: str, spec: str) -> str:
+    return format(best[1][key], spec) if (best := _fastest(group, pattern, key)) else ""
+
+
+def _by_group(groups: list[Record], titles: Iterable[str], **more: Callable[[Record], str]) -> Table:
+    """A column for each group, a row for each method measured, and then the rows named in `more`."""
+    rows = [[label, *(_speed(group, pattern) for group in groups)] for pattern, label in LABELS.items()]
+    rows += [[label, *map(cell, groups)] for label, cell in more.items()]
+    return [["Tokens a second", *titles], *(row for row in rows if any(row[1:]))]
+
+
+def throughput(data: Record) -> Table:
+    groups = sorted(data["groups"], key=lambda group: group["batch_size"])
+    fixed = r"ragged-[1-9]\d*"
+    rows: dict[str, Callable[[Record], str]] = {
+        "The defaults over `generate`": lambda g: _over(g, "generate"),
+        "The defaults over the fastest peer": lambda g: _over(g, r"(llama|openvino)-\d+"),
+        "The defaults over the best fixed k, 0 included": lambda g: (
+            _over(g, r"ragged-\d+") if _fastest(g, fixed) else ""
+        ),
+        "The defaults over plain, prefill left out": lambda g: _over(g, "ragged-0", DECODING),
+        "`exact=True` over the defaults": lambda g: _over(g, "default", ours="exact"),
+        "Realignment's share of EQSPEC's rounds": lambda g: _figure(g, r"eqspec-\d+", "realign_share", ".1%"),
+    }
+    return _by_group(groups, (f"Batch {group['batch_size']}" for group in groups), **rows)
+
+
+def prefixes(data: Record) -> Table:
+    def peak(group: Record) -> str:
+        sizes = [_fastest(group, name) for name in ("default", "no-sharing")]
+        return " / ".join(f"{size[1]['stats']['peak_kv_bytes'] / 2**20:.0f}" for size in sizes if size)
+
+    rows: dict[str, Callable[[Record], str]] = {
+        "Sharing over none": lambda g: _over(g, "no-sharing"),
+        "Prompt tokens": lambda g: f"{g['prompt_tokens']:,}",
+        "Of which distinct": lambda g: f"{g['distinct_tokens']:,}",
+        "Of which the defaults fed": lambda g: _figure(g, "default", "fed_prompt_tokens", ","),
+        "Peak KV cache with and without sharing, MiB": peak,
+    }
+    return _by_group(data["groups"], (f"`{group['workload']}`" for group in data["groups"]), **rows)
+
+
+def online(data: Record) -> Table:
+    table = [
+        ["Requests a second", "Method", "First token: median, s", "P99", "Whole answer: median, s", "P99"]
+    ]
+    for group in data["groups"]:
+        for pattern, label in LABELS.items():
+            for name, record in group["methods"].items():
+                if re.fullmatch(pattern, name):
+                    waits = record["first_token_seconds"], record["latency_seconds"]
+                    cells = (f"{wait[key]:.2f}" for wait in waits for key in ("median", "p99"))
+                    table.append([f"{group['rate']:g}", label, *cells])
+    return table
+
+
+def equivalence(data: Record) -> Table:
+    rows = {
+        "stock": ["Stock `generate`", "itself at batch 1"],
+        "default": ["The defaults", "stock `generate` at batch 1"],
+        "exact": ["`exact=True`, greedy", "its own plain decoding"],
+        "exact-sampled": ["`exact=True`, sampled with one seed", "its own plain decoding"],
+    }
+    for name, row in rows.items():
+        for record in (group["methods"].get(name) for group in data["groups"]):
+            shown = record and not record.get("is_reference")
+            row.append(
+                f"{100 * record['exact_match']:.0f} / {100 * record['partial_match']:.0f}" if shown else ""
+            )
+    head = ["Exact / partial match, %", "Against", *(f"Batch {g['batch_size']}" for g in data["groups"])]
+    return [head, *rows.values()]
+
+
+def draft_step(data: Record) -> Table:
+    labels = {
+        "unquantized": "`draft_quantization=None`",
+        "int8": "The int8 copy",
+        "int8_aligned": "The int8 copy, aligned layout",
+        "read_int8_weights": "Reading as many bytes as it has weights",
+    }
+    table = [["Milliseconds a step, by rows", *(str(step["rows"]) for step in data["steps"])]]
+    for name, label in labels.items():
+        table.append(
+            [label, *(f"{1e3 * step['step_seconds'][name]['median']:.1f}" for step in data["steps"])]
+        )
+    return table
+
+
+def heads(data: Record) -> Table:
+    table = [["Head and k", "Batch", "Tokens a round", "A round over verification alone", "Speed over plain"]]
+    for group in data["groups"]:
+        for name in data["settings"]["methods"]:
+            record = group["methods"][name]
+            ratios = (f"{record[key]:.2f}×" for key in ("over_verification", "over_plain"))
+            table.append([f"`{name}`", str(group["batch_size"]), f"{record['tokens_per_round']:g}", *ratios])
+    return table
+
+
+def hybrid(data: Record) -> Table:
+    rows = ([name.capitalize(), f"{speed:.1f}"] for name, speed in data[SPEED].items())
+    return [["Method", "Tokens a second"], *rows]
+
+
+def job_scaling(data: Record) -> Table:
+    rows = (
+        [f"{r['rows']:,}", f"{r['decoding_seconds']:.1f}", f"{r['peak_memory_mib']:.0f}"]
+        for r in data["results"]
+    )
+    return [["Rows", "Seconds without start-up", "Peak MiB"], *rows]
+
+
+def kernels(data: Record) -> Table:
+    table = [
+        [
+            "Shape, batch × length",
+            "Slots that move",
+            "Time",
+            "Of one `copy_`",
+            "Over good PyTorch",
+            "Over per row",
+        ]
+    ]
+    moves = {"after_a_round": "after a round", "every_slot_moves": "all"}
+    for case in data["results"]:
+        if case["workload"] in moves and case["batch"] == 8:
+            ours = case["backends"]["cpu"]["call"]
+            table.append(
+                [
+                    f"{case['model']['name']}, 8 × {case['length']}",
+                    moves[case["workload"]],
+                    f"{1e3 * case['seconds']['call']['cpu']['median']:.1f} ms",
+                    f"{ours['time_over_copy']:.2f}",
+                    f"{ours['speedup_over_best_pytorch']:.1f}×",
+                    f"{ours['speedup_over_allocate_per_row']:.1f}×",
+                ]
+            )
+    return table
+
+
+def compute(data: Record) -> Table:
+    cases = {
+        f"Linear, {low} to {high} rows, over `F.linear`": [
+            c for c in data["linear"] if low <= c["rows"] <= high
+        ]
+        for low, high in ((1, 8), (16, 64), (128, 512))
+    }
+    cases["Ragged attention, over SDPA"] = data["attention"]
+    table = [["Speed", "Median", "Least", "Most"]]
+    for label, group in cases.items():
+        if ratios := [case["speedup"] for case in group]:
+            table.append([label, *(f"{pick(ratios):.2f}×" for pick in (statistics.median, min, max))])
+    return table
+
+
+TABLES: dict[str, Callable[[Record], Table]] = {
+    **dict.fromkeys(("peers", "first_call", "end_to_end"), throughput),
+    **{
+        table.__name__: table
+        for table in (prefixes, online, equivalence, draft_step, heads, hybrid, job_scaling, kernels, compute)
+    },
+}
+
+
+def fill(page: str, results: Path) -> str:
+    """The page with each table printed anew. Refuses to mix machines."""
+    machines: dict[tuple[str, int], str] = {}
+
+    def replace(block: re.Match[str]) -> str:
+        path, text = results / f"{block[2]}.json", "Not measured.\n"
+        if path.exists():
+            data = json.loads(path.read_text())
+            machines[data["environment"]["cpu"], data["environment"]["cores"]] = path.name
+            head, *rows = TABLES[block[2]](data)
+            lines = ("| " + " | ".join(row) + " |" for row in rows)
+            text = "\n".join(["| " + " | ".join(head) + " |", "|---" * len(head) + "|", *lines]) + "\n"
+        return f"{block[1]}\n{text}\n{block[3]}"
+
+    page = BLOCK.sub(replace, page)
+    if len(machines) > 1:
+        raise ValueError(f"the results are from more than one machine: {machines}")
+    return page
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--results", type=Path, default=ROOT / "bench" / "results")
+    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")
+    args = parser.parse_args(argv)
+    args.page.write_text(fill(args.page.read_text(encoding="utf-8"), args.results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
