@@ -12,8 +12,8 @@ from types import ModuleType
 import torch
 
 FAMILIES = {
-    "reference": ("realign", "attention", "linear", "sampling", "fusions", "state"),
-    "cpu": ("realign", "attention", "linear", "sampling", "state"),
+    "reference": ("realign", "attention", "linear", "sampling", "fusions", "state", "int8"),
+    "cpu": ("realign", "attention", "linear", "sampling", "state", "int8"),
     "triton": ("realign", "attention", "linear", "sampling", "fusions", "state"),
     "cuda": ("realign",),
 }

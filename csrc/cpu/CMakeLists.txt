@@ -1,6 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp ../bindings/cpu*.cpp)
 pybind11_add_module(_cpu NO_EXTRAS ${sources}
-  compute/attention.cpp compute/dispatch.cpp compute/linear.cpp compute/path_portable.cpp compute/state.cpp)
+  compute/attention.cpp compute/dispatch.cpp compute/linear.cpp compute/path_portable.cpp compute/state.cpp
+  int8/checksum.cpp int8/dispatch.cpp int8/path_portable.cpp int8/products.cpp int8/stack.cpp)
 if(NOT MSVC)
   # Without contraction, the source alone fixes each rounding.
   target_compile_options(_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
@@ -11,6 +12,7 @@ endif()
 set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 set(avx512_bf16 ${avx512} -mavx512bf16)
+set(avx512_vnni ${avx512} -mavx512vnni)
 include(CheckCXXSourceCompiles)
 list(JOIN avx512_bf16 " " CMAKE_REQUIRED_FLAGS)
 check_cxx_source_compiles("
@@ -21,9 +23,11 @@ check_cxx_source_compiles("
 unset(CMAKE_REQUIRED_FLAGS)
 if(SPECDEC_X86_PATHS)
   target_compile_definitions(_cpu PRIVATE SPECDEC_X86_PATHS)
-  foreach(path avx2 avx512 avx512_bf16)
-    target_sources(_cpu PRIVATE compute/path_${path}.cpp)
-    set_source_files_properties(compute/path_${path}.cpp PROPERTIES COMPILE_OPTIONS "${${path}}")
+  file(GLOB vector_sources CONFIGURE_DEPENDS */path_avx*.cpp)
+  foreach(source ${vector_sources})
+    string(REGEX REPLACE ".*/path_(.*)[.]cpp" "\\1" path ${source})
+    target_sources(_cpu PRIVATE ${source})
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${${path}}")
   endforeach()
 endif()
 

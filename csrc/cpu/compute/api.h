@@ -17,6 +17,8 @@ Path best_path();
 // Whether the processor has matrix units for a dtype, which PyTorch uses and these kernels do not.
 bool has_amx(Dtype dtype);
 
+bool has_vnni();  // of AVX-512
+
 bool is_amd();
 
 struct Linear {

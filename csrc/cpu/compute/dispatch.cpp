@@ -11,7 +11,7 @@ namespace {
 
 struct Features {
   Path path = Path::Portable;
-  bool amd = false, amx_bf16 = false, amx_fp16 = false;
+  bool amd = false, amx_bf16 = false, amx_fp16 = false, vnni = false;
 };
 
 #ifdef SPECDEC_X86_PATHS
@@ -34,7 +34,8 @@ Features detect() {
   }
   const bool tiles = all(saved, 3u << 17);
   return {all(newer.eax, 1u << 5) ? Path::Avx512Bf16 : Path::Avx512, amd,
-          tiles && all(extended.edx, 1u << 22), tiles && all(newer.eax, 1u << 21)};
+          tiles && all(extended.edx, 1u << 22), tiles && all(newer.eax, 1u << 21),
+          all(extended.ecx, bit_AVX512VNNI)};
 }
 #else
 Features detect() { return {}; }
@@ -52,6 +53,8 @@ Path best_path() { return features().path; }
 bool has_amx(Dtype dtype) {
   return dtype == Dtype::BFloat16 ? features().amx_bf16 : dtype == Dtype::Float16 && features().amx_fp16;
 }
+
+bool has_vnni() { return features().vnni; }
 
 bool is_amd() { return features().amd; }
 
