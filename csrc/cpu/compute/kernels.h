@@ -12,7 +12,8 @@ namespace specdec::compute {
 
 // Work is cut at multiples of these, which every path's tiles divide.
 constexpr Index kRowUnit = 12;
-constexpr Index kMostRows = 8 * kRowUnit;  // a block of packed x that stays in the L2 cache
+constexpr Index kMostRows = 8 * kRowUnit;   // a block of packed x that stays in the L2 cache
+constexpr Index kSlabRows = 8 * kMostRows;  // bounds the packed copy of x
 constexpr Index kMostColumns = 384;
 constexpr Index kMostQueries = 192;
 
@@ -21,11 +22,11 @@ struct Range {
 };
 
 struct LinearKernel {
+  Index most_rows, most_columns;  // of one call of multiply
   Index column_unit;
   Index (*packed_floats)(const Linear& op);
   Index (*scratch_floats)(Index rows);
   void (*pack)(const Linear& op, Range rows, float* packed);
-  // At most kMostRows by kMostColumns.
   void (*multiply)(const Linear& op, const float* packed, Range rows, Range columns, float* scratch);
 };
 
@@ -43,7 +44,7 @@ struct AttentionKernel {
 
 struct Kernels {
   Index element_size;
-  LinearKernel linear, transposed_linear;
+  LinearKernel linear, tall_linear, transposed_linear;
   AttentionKernel attention;
   StateKernel state;
 };

@@ -4,7 +4,6 @@
 namespace specdec::compute {
 namespace {
 
-constexpr Index kSlabRows = 8 * kMostRows;  // bounds the packed copy of x
 constexpr Index kThreadedProducts = 1 << 16;
 constexpr Index kThreadedPacking = 1 << 16;
 
@@ -15,14 +14,21 @@ Index part_size(Index total, Index most, Index unit, Index multiple) {
 
 Range part(Index index, Index size, Index total) { return {index * size, lesser((index + 1) * size, total)}; }
 
+// From here on, repacking the weights pays. That is later where the dot kernel is near the peak: with
+// AVX-512's registers, and either nothing to widen or, as on AMD's processors, pipes to spare for it.
+Index tall_rows(Dtype dtype, Path path) {
+  const bool widens = dtype == Dtype::Float16 || (dtype == Dtype::BFloat16 && path != Path::Avx512Bf16);
+  return path >= Path::Avx512 && (!widens || is_amd()) ? 192 : 64;
+}
+
 void multiply_slab(const Linear& op, const LinearKernel& kernel, int threads) {
   const Scratch packed(kernel.packed_floats(op));
   for_each_task(ceil_div(op.rows, kRowUnit), op.rows * op.depth < kThreadedPacking ? 1 : threads,
                 [&](Index task, int) { kernel.pack(op, part(task, kRowUnit, op.rows), packed.part()); });
 
-  const Index height = part_size(op.rows, kMostRows, kRowUnit, 1);
-  const Index width = part_size(op.columns, kMostColumns, kernel.column_unit, threads);
+  const Index width = part_size(op.columns, kernel.most_columns, kernel.column_unit, threads);
   const Index across = ceil_div(op.columns, width);
+  const Index height = part_size(op.rows, kernel.most_rows, kRowUnit, greater(1, threads / across));
   const Scratch scratch(kernel.scratch_floats(lesser(height, op.rows)), threads);
   for_each_task(ceil_div(op.rows, height) * across, threads, [&](Index task, int thread) {
     kernel.multiply(op, packed.part(), part(task / across, height, op.rows),
@@ -41,7 +47,8 @@ void linear(const Linear& op, Dtype dtype, Path path, int threads) {
     slab.x = static_cast<const char*>(op.x) + row * op.depth * all.element_size;
     slab.out = static_cast<char*>(op.out) + row * op.columns * all.element_size;
     slab.rows = lesser(kSlabRows, op.rows - row);
-    multiply_slab(slab, op.depth_stride == 1 ? all.linear : all.transposed_linear, threads);
+    const LinearKernel& contiguous = slab.rows < tall_rows(dtype, path) ? all.linear : all.tall_linear;
+    multiply_slab(slab, op.depth_stride == 1 ? contiguous : all.transposed_linear, threads);
   }
 }
 

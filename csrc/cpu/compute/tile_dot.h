@@ -193,8 +193,8 @@ class DotLinear {
   }
 
  public:
-  static constexpr LinearKernel kKernel{kDotColumns, Layout::packed_floats, scratch_floats, Layout::pack,
-                                        multiply};
+  static constexpr LinearKernel kKernel{kMostRows,      kMostColumns, kDotColumns, Layout::packed_floats,
+                                        scratch_floats, Layout::pack, multiply};
 };
 
 }  // namespace

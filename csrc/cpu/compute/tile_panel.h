@@ -107,7 +107,7 @@ class PanelLinear {
   }
 
  public:
-  static constexpr LinearKernel kKernel{kWidth, packed_floats, scratch_floats, pack, multiply};
+  static constexpr LinearKernel kKernel{kMostRows, kMostColumns, kWidth, packed_floats, scratch_floats, pack, multiply};
 };
 
 }  // namespace

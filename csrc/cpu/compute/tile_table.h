@@ -5,6 +5,7 @@
 #include "cpu/compute/tile_dot.h"
 #include "cpu/compute/tile_panel.h"
 #include "cpu/compute/tile_state.h"
+#include "cpu/compute/tile_tall.h"
 
 namespace specdec::compute {
 namespace {
@@ -12,8 +13,8 @@ namespace {
 template <class Format>
 Kernels kernels_for() {
   using T = typename Format::Element;
-  return {sizeof(T), DotLinear<Format>::kKernel, PanelLinear<T>::kKernel, BlockAttention<Format>::kKernel,
-          kStateKernel<T>};
+  return {sizeof(T), DotLinear<Format>::kKernel, TallLinear<Format>::kKernel, PanelLinear<T>::kKernel,
+          BlockAttention<Format>::kKernel, kStateKernel<T>};
 }
 
 inline Kernels widened_kernels(Dtype dtype) {

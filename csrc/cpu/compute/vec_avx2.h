@@ -50,6 +50,8 @@ inline void store(BFloat16* to, Vec v) {
   store_bits(to, _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256(high, 1)));
 }
 
+constexpr int kSumOrder[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
+
 inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
   const Vec halves = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[2]));
   _mm_storeu_ps(to, _mm_loadu_ps(to) + (low_half(halves) + high_half(halves)));

@@ -45,6 +45,8 @@ inline void store(BFloat16* to, Vec v) {
   _mm256_storeu_epi16(to, _mm512_cvtepi32_epi16(high));
 }
 
+constexpr int kSumOrder[kLanes] = {0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15};
+
 // It adds lanes 8, 4, 2 and then 1 apart, so rotating a vector's lanes does not change the bits of its sum.
 inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
   const auto eights = [](Vec a, Vec b) {

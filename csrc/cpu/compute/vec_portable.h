@@ -113,6 +113,9 @@ inline void store(T* to, Vec v) {
   for (int i = 0; i < kLanes; ++i) narrow(v[i], to[i]);
 }
 
+// The lanes as the leaves of the balanced tree by which add_sums adds them.
+constexpr int kSumOrder[kLanes] = {0, 2, 1, 3};
+
 // Adds the sum of each vector's lanes to its own float. The floats from there to kSumsPitch get anything.
 inline void add_sums(float* to, const Vec (&v)[kDotColumns]) {
   for (int i = 0; i < kDotColumns; ++i) to[i] += sum_of(v[i]);
