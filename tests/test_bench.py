@@ -6,7 +6,18 @@ import sys
 import psutil
 import pytest
 
-from bench import end_to_end, equivalence, gpu_profile, online, peers, prefixes, tables, tasks, workloads
+from bench import (
+    draft_step,
+    end_to_end,
+    equivalence,
+    gpu_profile,
+    online,
+    peers,
+    prefixes,
+    tables,
+    tasks,
+    workloads,
+)
 from tests import tiny_chat
 
 
@@ -238,3 +249,14 @@ def test_the_published_tables_are_those_of_the_published_results():
 def test_the_workloads_share_no_row():
     assert workloads.workload_rows("short", 8) == list(workloads.SHORT_ROWS)
     assert len({*workloads.workload_rows("short", 40), *workloads.workload_rows("held-out", 40)}) == 80
+
+
+def test_draft_step_times_each_way(inputs, tmp_path):
+    output = tmp_path / "out.json"
+    flags = ["--draft", inputs[-1], "--rows", "2", "--context", "5", "--rounds", "2", "--output", str(output)]
+    assert draft_step.main(flags) == 0
+    [step] = json.loads(output.read_text())["steps"]
+    assert all(
+        step["step_seconds"][way]["p10"] > 0 < step["prefill_tokens_per_second"][way]
+        for way in draft_step.WAYS
+    )

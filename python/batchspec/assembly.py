@@ -1,5 +1,6 @@
 """Chooses a decoder's parts from its arguments, and puts them together for each engine."""
 
+import functools
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from batchspec.engine.loop import Loop
 from batchspec.engine.sampler import Sampler
 from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
 from batchspec.engine.tally import FixedLength, LengthPolicy
+from batchspec.model.quantized import QuantizedModel
 from batchspec.model.source import Model
 from batchspec.model.survey import unwrap
 from batchspec.model.workspace import Workspace
@@ -89,7 +91,12 @@ class Assembly:
 
     def _model(self, name: str, source: Any, layout: str, exact: bool, taps: tuple[int, ...] = ()) -> Model:
         given = self._options
-        return Model(
+        kind: Callable[..., Model] = Model
+        if name == "draft" and given.draft_quantization and given.num_draft_tokens != 0:
+            required = given.draft_quantization == "int8"
+            if required or unwrap(source) is not self.target.module:  # a copy of the target would be large
+                kind = functools.partial(QuantizedModel, required=required)
+        return kind(
             name,
             source,
             layout,
@@ -129,7 +136,10 @@ class Assembly:
                 *model.open(workspace, meter), sampler.guess, sampler.foregone, target.facts().vocab_size
             )
 
-        return open_model, DraftCost(model.module.num_parameters() / target.module.num_parameters())
+        share = model.module.num_parameters() / target.module.num_parameters()
+        if isinstance(model, QuantizedModel) and not model.why_not_int8():
+            share /= target.module.dtype.itemsize
+        return open_model, DraftCost(share)
 
 
 def _nothing(*_: object) -> Proposer:

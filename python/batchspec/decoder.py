@@ -48,6 +48,7 @@ class Decoder:
         sort_by_length: start the longest prompts first. The order of results stays the same.
         kv_budget: the bytes of KV cache, past which prompts queue. The default is a share of free memory.
         cuda_graphs: replay steady rounds from CUDA graphs. "auto" does so wherever it can.
+        draft_quantization: "int8" runs a draft model from a private int8 copy, which "auto" does on a CPU.
         prefix_sharing: feed the text that prompts have in common only once.
     """
 
@@ -68,12 +69,14 @@ class Decoder:
         sort_by_length: bool = False,
         kv_budget: int | None = None,
         cuda_graphs: bool | str = "auto",
+        draft_quantization: str | None = "auto",
         prefix_sharing: bool = True,
     ) -> None:
         self._options = Options(
             *(schedule, layout, batch_size, window, num_draft_tokens),
             *(backend, exact, compile, sort_by_length, kv_budget),
             cuda_graphs=cuda_graphs,
+            draft_quantization=draft_quantization,
             prefix_sharing=prefix_sharing,
         )
         tokenizer = loading.text_tokenizer(tokenizer)

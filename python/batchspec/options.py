@@ -20,6 +20,7 @@ class Options:
     kv_budget: int | None = None
     cuda_graphs: bool | str = "auto"
     prefix_sharing: bool = True
+    draft_quantization: str | None = "auto"
 
     def __post_init__(self) -> None:
         choices = {
@@ -28,6 +29,7 @@ class Options:
             "backend": ("auto", *FAMILIES),
             **dict.fromkeys(("exact", "compile", "sort_by_length", "prefix_sharing"), (False, True)),
             "cuda_graphs": ("auto", False, True),
+            "draft_quantization": ("auto", "int8", None),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
@@ -43,5 +45,7 @@ class Options:
                 raise ValueError('window belongs to schedule="exspec"')
         if self.layout == "aligned" and (self.exact or self.compile):
             raise ValueError("exact=True and compile=True need the ragged layout")
+        if self.draft_quantization == "int8" and self.cuda_graphs is True:
+            raise ValueError('draft_quantization="int8" needs a CPU, and cuda_graphs=True a GPU')
         if self.exact and self.backend == "reference":
             raise ValueError("exact=True needs a native backend")

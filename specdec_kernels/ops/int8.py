@@ -5,6 +5,7 @@ from torch import Tensor
 
 from specdec_kernels.backends import select
 from specdec_kernels.int8_weights import Int8Weight, codes_shape
+from specdec_kernels.ops.checks import check_memory
 from specdec_kernels.ops.library import define
 from specdec_kernels.ops.linear import DTYPES
 
@@ -15,6 +16,7 @@ def quantize(matrix: Tensor, bias: Tensor | None = None, backend: str = "auto") 
         raise ValueError(f"the weight must be [N, K] and not empty, not {list(matrix.shape)}")
     if matrix.dtype not in DTYPES:
         raise TypeError(f"the weight must be fp32, fp16 or bf16, not {matrix.dtype}")
+    check_memory("the weight", matrix)
     codes, scales = select(backend, "int8", matrix.device).quantize(matrix.detach().contiguous())
     if bias is not None:
         bias = bias.detach().to(torch.float32, copy=True).contiguous()
@@ -32,6 +34,7 @@ def int8_linear(x: Tensor, weight: Int8Weight, backend: str = "auto") -> Tensor:
 
 def checksum(tensor: Tensor, backend: str = "auto") -> int:
     """Of a tensor's bytes. Unlike its version counter, this sees writes through `.data` or NumPy."""
+    check_memory("the tensor", tensor)
     in_memory_order = tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     data = in_memory_order.contiguous().view(-1).view(torch.uint8)
     result: int = select(backend, "int8", tensor.device).checksum(data)
@@ -58,6 +61,7 @@ def check_tensor(
             f"{name} must be contiguous, {list(shape)}, {dtype} and on {device}, "
             f"not {list(tensor.shape)}, {tensor.dtype} and on {tensor.device}"
         )
+    check_memory(name, tensor)
 
 
 def _linear(

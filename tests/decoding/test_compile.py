@@ -31,7 +31,7 @@ def graphs():
 def test_tokens_are_unchanged_with_no_breaks_and_few_compilations(device):
     model, helper = on(device, target()), on(device, draft())
     counters.clear()
-    decoder = Decoder(model, helper, batch_size=5, num_draft_tokens=3, compile=True)
+    decoder = Decoder(model, helper, batch_size=5, num_draft_tokens=3, compile=True, draft_quantization=None)
     for lengths, new in (((1,), 5), ((3, 9, 1, 40, 6, 2, 17), 20), ((130, 70, 5), 70)):
         batch = prompts(lengths)
         assert tokens(decoder.generate(batch, max_new_tokens=new)) == oracle(model, batch, max_new_tokens=new)

@@ -36,6 +36,7 @@ def test_it_gives_a_reason_for_each_thing_that_a_model_does_not_get(command, tmp
     }
     assert draft["layout"] == "aligned, because its forward takes no position_ids"
     assert draft["prefix sharing"].startswith("only between equal prompts")
+    assert (draft["int8"], draft["native forward"]) == ("yes", "no, because its layout is aligned")
 
 
 def test_it_names_the_layer_that_is_not_exact(command, tmp_path):

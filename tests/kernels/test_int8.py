@@ -96,7 +96,11 @@ def test_the_op_is_registered_correctly():
 
 def test_bad_products_are_refused():
     weight, x = quantize(torch.randn(40, 70)), torch.randn(2, 70)
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
     for error, message, call in [
+        (ValueError, "freed", lambda: quantize(freed)),
+        (ValueError, "freed", lambda: checksum(freed)),
         (ValueError, "not empty", lambda: quantize(torch.randn(0, 4))),
         (TypeError, "fp32, fp16 or bf16", lambda: quantize(x.double())),
         (ValueError, "the bias", lambda: quantize(x, torch.randn(3))),

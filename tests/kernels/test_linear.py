@@ -63,6 +63,22 @@ def test_bits_do_not_depend_on_the_weights_address(depth, stride):
 
 
 @each_path
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_many_rows_get_the_bits_of_few(dtype):
+    """They take another kernel. Huge terms that cancel make any other order of summation show."""
+    draw = normal(4)
+    for rows, columns, depth in ((197, 70, 4133), (800, 300, 37), (192, 1, 2), (245, 65, 1024)):
+        x, bias = draw(dtype, rows, depth), draw(dtype, columns)
+        weight = lay_out(draw(dtype, columns, depth), "cpu", gap=3)
+        x[:, 0], x[:, -1], weight[:, 0], weight[:, -1] = 3e4, -3e4, 9, 9
+        x[50, 1] = torch.inf
+        expected = torch.cat([linear(some, weight, bias, "cpu") for some in x.split(40)])
+        for count in (1, 5):
+            with threads(count):
+                assert_same_bits(linear(x, weight, bias, "cpu"), expected)
+
+
+@each_path
 def test_every_size_of_tail():
     draw = normal(1)
     for size, dtype, transposed in itertools.product(range(1, 67), DTYPES, (False, True)):

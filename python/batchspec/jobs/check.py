@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from batchspec.decoder import Decoder
 from batchspec.errors import UnsupportedModelError
+from batchspec.model.quantized import QuantizedModel
 from batchspec.model.source import Model
 from specdec_kernels.backends import select
 
@@ -16,6 +17,8 @@ def report(decoder: Decoder, draft: str | None) -> str:
     ]
     if parts.draft is not None:
         lines += _describe(parts.draft)
+        if isinstance(parts.draft, QuantizedModel):
+            lines += _describe_int8(parts.draft)
     elif draft is not None:
         lines.append(f"draft: {draft}")
     return "\n".join(lines)
@@ -41,6 +44,11 @@ def _describe(model: Model) -> list[str]:
         _line("graphs", model.why_not_graphs(facts)),
         _line("prefix sharing", why_not_shared, shared),
     ]
+
+
+def _describe_int8(model: QuantizedModel) -> list[str]:
+    why_not = model.why_not_int8()
+    return [_line("int8", why_not), _line("native forward", why_not or model.why_not_stacked)]
 
 
 def _why_not_exact(model: Model) -> str | None:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from specdec_kernels import linear
 from specdec_kernels.backends import select
+from specdec_kernels.ops.checks import check_memory
 from specdec_kernels.ops.linear import DTYPES
 
 
@@ -23,16 +24,21 @@ def weight_of(module: nn.Module) -> Tensor | None:
     return weight.t() if type(module) is Conv1D else weight
 
 
+def free_forward(module: nn.Module) -> str | None:
+    """The attribute that holds the layer's own forward; None if that has already been replaced."""
+    if "_hf_hook" in vars(module):  # accelerate's hooks have moved it
+        return "_old_forward" if getattr(module._old_forward, "__self__", None) is module else None
+    return None if "forward" in vars(module) else "forward"
+
+
 def use_linear_op(copy: nn.Module, backend: str, always: bool, rows: int | None = None) -> None:
     """Unless `always`, a product goes to the op only at the sizes where that is the faster choice.
 
     Compiled code cannot choose at each call, so with `rows` the choice is made once, for that many.
     """
     for module in copy.modules():
-        weight = weight_of(module)
-        # Under accelerate's hooks the layer's own forward has moved to `_old_forward`.
-        name = "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
-        if weight is None or (name == "forward" and name in module.__dict__):
+        weight, name = weight_of(module), free_forward(module)
+        if weight is None or name is None:
             continue
         bias, kernels = module._parameters["bias"], select(backend, "linear", weight.device)
         if always or (rows is not None and kernels.is_faster(rows, weight)):
@@ -52,6 +58,9 @@ def _is_plain(bias: Tensor | None, weight: Tensor) -> bool:
 
 def _where_faster(weight: Tensor, bias: Tensor | None, kernels: ModuleType) -> Callable[[Tensor], Tensor]:
     """Calls the kernel itself. Going through the op would add a tenth to a small model's forward."""
+    for name, tensor in (("a weight", weight), ("a bias", bias)):
+        if tensor is not None:
+            check_memory(name, tensor)
     wanted = depth, _, _ = weight.shape[1], weight.dtype, weight.device
     run, is_faster = kernels.linear, functools.cache(lambda rows: kernels.is_faster(rows, weight))
 

@@ -242,11 +242,14 @@ class Model:
             with refusing(only_its_own=True):
                 audit(facts, self.module, self.compute_backend)
         self._try(trial, facts, self._forward(facts, ragged=True))
+        self._try_compiling(trial, facts)
+        return facts
+
+    def _try_compiling(self, trial: LayoutTrial, facts: ModelFacts) -> None:
         if self.compile and not hooks(self.module) and not facts.states:
             forward = self._forward(facts, ragged=True, compiles=True)
             self._try(trial, facts, forward, _many_sizes)
             self._compiled = fingerprint(self.module), forward
-        return facts
 
     def _try(
         self, trial: LayoutTrial, facts: ModelFacts, forward: Forward, pad: Any = None, graphs: bool = False

@@ -210,14 +210,16 @@ def _with_aligned_heads(facts: ModelFacts, module: nn.Module) -> ModelFacts:
     return facts
 
 
-def check_logits(case: str, found: Tensor, expected: Tensor, facts: ModelFacts, module: nn.Module) -> None:
+def check_logits(
+    case: str, found: Tensor, expected: Tensor, facts: ModelFacts, module: nn.Module, tolerance: float = 0
+) -> None:
     """Refuses the model if two sets of `[N, V]` logits differ by more than rounding explains."""
     found, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (found, expected))
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
     # The median, because rounding can send a single token to another expert.
     error = errors.nan_to_num(0.0 if torch.equal(found, expected) else 1.0).median()
     dtypes = {weight.dtype for weight in module.parameters()} | {heads.dtype for heads in facts.aligned_heads}
-    if error > max(map(noise, dtypes)):
+    if error > max(tolerance, *map(noise, dtypes)):
         raise UnsupportedModelError(f"{case} its logits differ from a plain forward's by {error:.2%}")
 
 

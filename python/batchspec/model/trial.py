@@ -34,6 +34,7 @@ class LayoutTrial:
 
     facts: ModelFacts
     module: Any
+    tolerance: float = 0  # for logits that are noisier than their dtype
 
     @functools.cached_property
     def _tokens(self) -> list[int]:
@@ -59,7 +60,9 @@ class LayoutTrial:
             first, draft = len(row.tokens) - 1, torch.tensor(tokens[len(row.tokens) : -4], dtype=torch.int64)
             for batch in cache.plan(rows, [range(0), range(len(draft))]):
                 found = runner.forward(batch, draft).logits
-            check_logits("in a batch", found[1], self._expected[first:], self.facts, self.module)
+            check_logits(
+                "in a batch", found[1], self._expected[first:], self.facts, self.module, self.tolerance
+            )
             if for_graphs:
                 inputs = [part.to(self.facts.device) for part in (torch.from_numpy(batch.plan), draft)]
                 if fault := Screen(self.facts.device).watch(lambda: runner.step(batch).function(*inputs)):
