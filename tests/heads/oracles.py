@@ -231,7 +231,8 @@ def mtp(folder, family, **sizes):
         with head.layers[0].register_forward_hook(lambda _, __, output: outputs.append(output[:, -1:])):
             for token in draft:
                 positions = torch.arange(1, len(ids) + 1)[None]
-                logits.append(head(torch.tensor([ids]), features, None, positions, None)[1][0, 0])
+                mask = torch.ones_like(positions)
+                logits.append(head(torch.tensor([ids]), features, mask, positions, None)[1][0, 0])
                 features, ids = torch.cat([features, outputs[-1]], dim=1), [*ids, token]
         return torch.stack(logits)
 

@@ -7,13 +7,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 from batchspec import Decoder, UnsupportedModelError, cli, load_draft
 from tests.decoding.models import TEXT_VOCAB, build, draft, oracle, target, tokenizer
 from tests.heads import oracles
 from tests.heads.oracles import DEPTH, EXPERTS, deep_target, edit_config, edit_tensors
-from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for
+from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for, recording
 
 
 @pytest.fixture(scope="module")
@@ -150,3 +150,39 @@ def test_mtp_needs_a_checkpoint_with_such_a_layer(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(UnsupportedModelError, match='draft="mtp": its checkpoint has no MTP layer'):
         Decoder(AutoModelForCausalLM.from_pretrained(tmp_path), "mtp")
+
+
+def test_an_fp8_mtp_layer_gets_its_scales(folders):
+    """DeepSeek-V3 is published so. On a CPU transformers turns it into the target's dtype."""
+    folder, changes = folders("glm4_moe"), {}
+    plain = copy.deepcopy(load_draft("mtp", AutoModelForCausalLM.from_pretrained(folder)).state_dict())
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if name.endswith("_proj.weight") and "eh_proj" not in name:
+            changes[name] = (64 * weight).to(torch.float8_e4m3fn)
+            changes[f"{name}_scale_inv"] = torch.full([size // 8 for size in weight.shape], 1 / 64)
+    edit_tensors(folder, changes)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
+    rounded = load_draft("mtp", AutoModelForCausalLM.from_pretrained(folder)).state_dict()
+    torch.testing.assert_close(rounded, plain, rtol=1 / 16, atol=1e-3)
+
+
+def test_mtp_in_a_multimodal_checkpoint(tmp_path):
+    """As Qwen3.5 is published. Its text decoder must draft as the same weights do without the wrapper."""
+    sizes = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    text = AutoModelForCausalLM.from_pretrained(
+        oracles.save_with_mtp(tmp_path / "text", "qwen3_5_text", **sizes)
+    )
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    whole = Qwen3_5ForConditionalGeneration(
+        Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
+    )
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(tmp_path / "whole")
+    stored = load_file(tmp_path / "text" / "model.safetensors")
+    edit_tensors(tmp_path / "whole", {name: stored[name] for name in stored if name.startswith("mtp.")})
+    answers, drafts = oracle(text, PROMPTS[:2], max_new_tokens=5), []
+    for model in (text, Qwen3_5ForConditionalGeneration.from_pretrained(tmp_path / "whole")):
+        with recording(answers) as drafted:
+            decoder_for(oracles.Case(model, "mtp", None)).generate(PROMPTS[:2], max_new_tokens=5)
+        drafts.append(torch.cat([found.logits for found in drafted]))
+    torch.testing.assert_close(*drafts)

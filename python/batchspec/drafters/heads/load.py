@@ -12,6 +12,7 @@ from batchspec.drafters.heads.eagle3 import Eagle3, is_eagle3
 from batchspec.drafters.heads.head import Head, place_of
 from batchspec.drafters.heads.mtp import Mtp
 from batchspec.errors import UnsupportedModelError
+from batchspec.model.trial import refusing
 
 
 def load_head(name: str, target: Any, hub: Mapping[str, Any]) -> Head | None:
@@ -23,10 +24,10 @@ def load_head(name: str, target: Any, hub: Mapping[str, Any]) -> Head | None:
             raise UnsupportedModelError(f"speculators' {form!r} form is not implemented, only its 'eagle3'")
         head: DFlash | Eagle3
         if is_dflash(stored):
-            with torch.device("meta"):
+            with refusing(), torch.device("meta"):
                 head = DFlash(stored)
         elif is_eagle3(stored):
-            with torch.device("meta"):
+            with refusing(), torch.device("meta"):
                 head = Eagle3(stored, target.config.get_text_config(decoder=True).num_hidden_layers)
         elif "medusa_num_heads" in stored:
             raise UnsupportedModelError("it is Medusa, which is not implemented")

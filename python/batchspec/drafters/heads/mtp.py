@@ -19,6 +19,7 @@ from batchspec.hf import private
 from batchspec.model.attention import SURVEY, Survey
 from batchspec.model.clone import clone
 from batchspec.model.facts import Attention
+from batchspec.model.trial import refusing
 
 # The parts around the layer, by the names that DeepSeek, Qwen, Ernie and others give them.
 _PARTS = {
@@ -39,15 +40,18 @@ class Mtp(Head):
         self.target_width, self.target_depth = config.hidden_size, config.num_hidden_layers
         self.target_vocab_size, self.taps = vocab_size(target), (config.num_hidden_layers,)
         parts, layer = _read(target, checkpoint)
-        final_norm = parts.pop("norm.weight", None)
-        with torch.device("meta"):
-            kind = type(target.get_decoder().norm)
-            self.enorm, self.hnorm = (kind(config.hidden_size, eps=config.rms_norm_eps) for _ in "eh")
-            self.eh_proj = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
-        fill(self, parts)
-        self.to(device, dtype)
-        self.decoder = _decoder(target, layer if final_norm is None else layer | {"norm.weight": final_norm})
-        self._attention = self._survey()
+        rounded = any(tensor.dtype == torch.float8_e4m3fn for tensor in layer.values())
+        quantization = checkpoint.config().get("quantization_config") if rounded else None
+        with refusing():
+            self.decoder = _decoder(target, layer, quantization)
+            with torch.device("meta"):
+                kind = type(self.decoder.norm)
+                self.enorm, self.hnorm = (kind(config.hidden_size, eps=config.rms_norm_eps) for _ in "eh")
+                self.eh_proj = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+            around = nn.ModuleDict({"enorm": self.enorm, "hnorm": self.hnorm, "eh_proj": self.eh_proj})
+            fill(around, parts)
+            around.to(device, dtype)
+            self._attention = self._survey()
 
     @property
     def attention(self) -> tuple[Attention, ...]:
@@ -84,7 +88,7 @@ class Mtp(Head):
 
 
 def _read(target: Any, checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The tensors around the first prediction layer under our names, and its own as those of a layer 0."""
+    """The tensors before the first prediction layer under our names, and the rest as a one-layer model's."""
     if not checkpoint.name:
         raise UnsupportedModelError("it was not loaded from a checkpoint, and only that has an MTP layer")
     depth = target.config.get_text_config(decoder=True).num_hidden_layers
@@ -99,15 +103,15 @@ def _read(target: Any, checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[
     for key, tensor in tensors.items():
         name = prefix.sub("", key, count=1)
         if name in ours:
-            parts[ours[name]] = tensor
+            (layer if ours[name] == "norm.weight" else parts)[ours[name]] = tensor
         elif name.removesuffix(".weight") not in _COPIES:
             layer[f"layers.0.{name}"] = tensor
     if any("mtp_block.0." in key for key in tensors):  # Ernie's ends in the target's own norm
-        parts["norm.weight"] = target.get_decoder().norm.weight.detach()
+        layer["norm.weight"] = target.get_decoder().norm.weight.detach()
     return parts, layer
 
 
-def _decoder(target: Any, tensors: dict[str, Tensor]) -> nn.Module:
+def _decoder(target: Any, tensors: dict[str, Tensor], quantization: Any) -> Any:
     config, (device, dtype) = copy.deepcopy(target.config.get_text_config(decoder=True)), place_of(target)
     config.num_mtp_layers = getattr(config, "num_mtp_layers", None) or 1
     if hasattr(config, "layer_types") and not getattr(config, "mtp_layer_types", None):
@@ -118,16 +122,16 @@ def _decoder(target: Any, tensors: dict[str, Tensor]) -> nn.Module:
     kinds = getattr(config, "layer_types", None) or ["full_attention"]
     if kinds[0] not in ("full_attention", "sliding_attention"):
         raise UnsupportedModelError(f"an MTP layer of the kind {kinds[0]!r} is not implemented")
-    config.num_hidden_layers, config.vocab_size, config.pad_token_id = 1, 1, None  # it is fed embeddings
+    config.num_hidden_layers, config.vocab_size, config.pad_token_id = 1, 1, 0  # it is fed embeddings
     vars(config).pop("quantization_config", None)
-    if any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors.values()):
-        config.quantization_config = copy.deepcopy(target.config.quantization_config)
-    decoder: nn.Module
+    if quantization:
+        config.quantization_config = quantization
     decoder, report = type(target.get_decoder()).from_pretrained(
         None,
         config=config,
         state_dict=tensors | {"embed_tokens.weight": torch.zeros(1, config.hidden_size)},
         dtype=dtype,
+        device_map=device,
         experts_implementation=private.experts_name(target.get_decoder().config),
         ignore_mismatched_sizes=True,
         output_loading_info=True,
@@ -136,4 +140,4 @@ def _decoder(target: Any, tensors: dict[str, Tensor]) -> nn.Module:
         f"{name} is {list(found)}, not {list(place)}" for name, found, place in report["mismatched_keys"]
     ]
     refuse_tensors(report["missing_keys"], report["unexpected_keys"], misfits)
-    return decoder.to(device)
+    return decoder
