@@ -9,6 +9,7 @@ import torch
 
 from batchspec import Decoder
 from batchspec.cache.base import KVCache
+from batchspec.drafters.heads import source
 from batchspec.engine.noise import derive
 from bench import heads as benchmark
 from bench.stand_in import graphs_on_cpu
@@ -26,8 +27,10 @@ def test_options(case, options):
     assert_drafts_as_oracle(case, decoder_for(case, **options), new_tokens=7)
 
 
+@pytest.mark.filterwarnings("ignore:specdec_kernels")  # a CPU has the fused kernels' references only
 @pytest.mark.parametrize("layout", ["aligned", "ragged"])
-def test_graphs(case, layout):
+def test_graphs(case, layout, monkeypatch):
+    monkeypatch.setattr(source, "has_fused_kernels", lambda *_: layout == "ragged")  # as on a GPU
     model = copy.deepcopy(case.target)
     if case.draft == "mtp":
         model.set_experts_implementation("batched_mm")

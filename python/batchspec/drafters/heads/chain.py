@@ -44,7 +44,7 @@ class ChainProposer(HeadProposer):
         guesses = [self._guess(rows, ahead, size, 1) for ahead in range(width)]
 
         def function(plans: list[Tensor], features: Tensor) -> tuple[Tensor, ...]:
-            features, tokens = features[plans[-1]], []
+            features, tokens = features[plans[-1]], list[Tensor]()
             for ahead, guess in enumerate(guesses):
                 tokens += guess.function(plans[ahead], self._network.logits(features))
                 if ahead < len(batches):

@@ -58,9 +58,10 @@ class DFlash(Head):
         check_dflash(stored)
         settings, config = _settings(stored), layer_config(stored)
         self._is_assistant = stored.get("model_type") == ASSISTANT
-        self.block_size, self.mask_token_id = settings.get("block_size", 16), settings.get("mask_token_id")
-        if self.mask_token_id is None or self.block_size < 2:
+        self.block_size: int = settings.get("block_size", 16)
+        if settings.get("mask_token_id") is None or self.block_size < 2:
             raise UnsupportedModelError("its config needs a mask_token_id, and a block_size of 2 or more")
+        self.mask_token_id: int = settings["mask_token_id"]
         self.target_width, self.target_depth = config.hidden_size, stored.get("num_target_layers")
         self.target_vocab_size = stored.get("vocab_size")
         layer_ids = settings.get("target_layer_ids") or _spread(self.target_depth, config.num_hidden_layers)

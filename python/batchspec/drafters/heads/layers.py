@@ -58,9 +58,8 @@ def sliding_layers(stored: Mapping[str, Any]) -> list[bool]:
     return [kind == "sliding_attention" for kind in kinds[: stored["num_hidden_layers"]]]
 
 
-def norm(config: Any, width: int | None = None) -> nn.Module:
-    module: nn.Module = Qwen3RMSNorm(width or config.hidden_size, config.rms_norm_eps)
-    return module
+def norm(config: Any, width: int | None = None) -> Any:
+    return Qwen3RMSNorm(width or config.hidden_size, config.rms_norm_eps)
 
 
 class Rotary(nn.Module):

@@ -99,7 +99,7 @@ def _read(target: Any, checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[
     if not (tensors := checkpoint.tensors(prefix.match)):
         raise UnsupportedModelError("its checkpoint has no MTP layer")
     ours = {f"{theirs}.weight": f"{part}.weight" for part, names in _PARTS.items() for theirs in names}
-    parts, layer = {}, {}
+    parts, layer = dict[str, Tensor](), dict[str, Tensor]()
     for key, tensor in tensors.items():
         name = prefix.sub("", key, count=1)
         if name in ours:

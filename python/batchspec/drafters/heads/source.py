@@ -4,6 +4,8 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from batchspec.cache.memory import Memory
 from batchspec.drafters.heads.block import BlockProposer
 from batchspec.drafters.heads.chain import ChainProposer
@@ -11,6 +13,7 @@ from batchspec.drafters.heads.dflash import DFlash
 from batchspec.drafters.heads.head import Head, place_of
 from batchspec.drafters.heads.proposer import HeadCache
 from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.model.fusions import fuse, has_fused_kernels
 from batchspec.model.graphs import Eager, Graphs, padded_size
 from batchspec.model.linears import use_linear_op
 from batchspec.model.norms import fuse_norms
@@ -40,9 +43,10 @@ class HeadSource:
         graphs: Eager = sampler.graphs
         if replays := isinstance(graphs, Graphs):
             parts = self.head, target.get_input_embeddings(), target.get_output_embeddings()
-            network, memory = workspace.keep("draft", tuple(map(fingerprint, parts)), self._network)
+            version = tuple(map(fingerprint, parts))
+            network, memory = workspace.keep("draft", version, lambda: self._network(place[0], replays))
         else:
-            network, memory, graphs = self._network(), Memory(), Eager(place[0])
+            network, memory, graphs = self._network(place[0], replays), Memory(), Eager(place[0])
         kind = BlockProposer if isinstance(self.head, DFlash) else ChainProposer
         cache = HeadCache(
             *(replace(facts := self.target.facts(), device=place[0]), memory, meter),
@@ -52,9 +56,11 @@ class HeadSource:
         )
         return kind(network, cache, graphs, sampler.guess, self.target.compute_backend)
 
-    def _network(self) -> Any:
-        network = self.head.borrowing(self.target.module, RAGGED)
-        use_linear_op(network, self.target.compute_backend, always=False)
+    def _network(self, device: torch.device, replays: bool) -> Any:
+        network, backend = self.head.borrowing(self.target.module, RAGGED), self.target.compute_backend
+        use_linear_op(network, backend, always=False)
+        if replays and has_fused_kernels(backend, device):
+            fuse(network, backend, device)
         fuse_norms(network)
         return network
 
