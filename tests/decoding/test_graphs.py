@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import time
 import warnings
 from collections import Counter
@@ -267,6 +268,7 @@ def test_a_bad_capture_costs_one_warning_and_no_token(bench, capture, cause, mon
         (lambda x: x[x > 0], "shape depends"),
         (lambda x: torch.where(x > 0), "shape depends"),
         (lambda x: x + torch.tensor([1, 2]), "copies between"),
+        (lambda x: x + torch.tensor(1.0, device=x.device), "copies between"),
     ],
 )
 @torch.inference_mode()
@@ -298,48 +300,123 @@ def test_a_step_is_captured_again_when_its_memory_moves(bench):
     assert bench.counts["captures"] == 2
 
 
+def test_eager_attention_is_captured_in_the_aligned_layout(bench):
+    """transformers 5.17 builds its mask from `torch.tensor(0.0, device=...)`."""
+    model = target(attn_implementation="eager")
+    assert_stock(bench.make(model, None, layout="aligned"), PROMPTS[:2], model, max_new_tokens=3)
+    assert bench.counts["replays"]
+
+
+def test_a_window_that_goes_by_the_width_of_the_cache_is_never_padded(bench):
+    model, rows = build("gpt_neo", window_size=200, max_position_embeddings=1024), prompts([260])
+    assert_stock(bench.make(model, None, cuda_graphs="auto"), rows, model, max_new_tokens=6)
+    with pytest.raises(UnsupportedModelError, match="a mask of its own"):
+        bench.make(model, None)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("llama", "ragged"), ("lfm2", "aligned")])
+def test_reference_kernels_are_never_captured(bench, family, layout):
+    with pytest.raises(UnsupportedModelError, match="reads lengths on the host"):
+        bench.make(target(family), None, layout=layout, backend="reference")
+
+
+def test_tf32_as_trainer_turns_it_on(bench):
+    model = bench.place(target())
+    decoder = make(model, None)
+    decoder.generate(PROMPTS[:1], max_new_tokens=2)
+    bench.counts.clear()
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        decoder.generate(PROMPTS[:1], max_new_tokens=2)
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+    assert bench.counts["captures"]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_broken_capture_leaves_the_process_usable():
+    x = torch.ones(8, 8, device="cuda")
+    capture, out = CudaCapture(x.device), x @ x
+    earlier = capture.capture(lambda: out.copy_(x @ x))
+    with pytest.raises(RuntimeError):
+        capture.capture(lambda: x.sum().item())
+    assert torch.rand(8, device="cuda").sum().item() > 0
+    torch.cuda.empty_cache()
+    later = capture.capture(lambda: out.add_(x @ x))
+    earlier()
+    later()
+    assert out.unique().tolist() == [16]
+
+
 @pytest.fixture
 def recorder(monkeypatch):
     """The real capture code on mocks of torch's, and the log of what it asks of them."""
-    log = []
+    log, handles = [], itertools.count()
 
     class Graph:
         def capture_begin(self, pool, capture_error_mode):
+            self.pool = pool
             log.append(("begin", pool))
-            time.sleep(0.02)  # lets other threads run
+            time.sleep(0.002)  # lets other threads run
 
         def capture_end(self):
             log.append(("end", gc.isenabled()))
-
-        def pool(self):
-            return id(self)
+            if log[-2] == "break":
+                raise RuntimeError("a previous error")
 
         def replay(self):
-            pass
+            return self.pool
 
+        def __del__(self):
+            dropped.append(self.pool)
+
+    dropped = []
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", handles.__next__)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: log.append("empty"))
+    monkeypatch.setattr(
+        torch._C, "_cuda_endAllocateToPool", lambda _, pool: log.append(("stop", pool)), False
+    )
     for name in ("device", "stream", "Stream"):
-        monkeypatch.setattr(torch.cuda, name, nullcontext)
-    return CudaCapture(CPU), log
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
+    return CudaCapture(CPU), log, dropped
 
 
 def test_captures_take_turns_with_the_garbage_collector_off(recorder):
-    _, log = recorder
+    _, log, _ = recorder
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(lambda _: CudaCapture(CPU).capture(list), range(3)))
-    assert log == [("begin", None), ("end", False)] * 3
+    assert log == [event for pool in range(3) for event in [("begin", pool), ("end", False)] * 3]
     assert gc.isenabled()
 
 
-def test_a_capture_shares_only_the_pool_of_a_living_graph(recorder):
-    capture, log = recorder
-    with pytest.raises(IndexError):
-        capture.capture([].pop)
-    assert gc.isenabled()
-    replay = capture.capture(list)
-    pool = replay.__self__.pool()
-    capture.capture(list)
-    del replay
-    capture.capture(list)
-    assert [pool for event, pool in log if event == "begin"] == [None, None, pool, None]
+def test_a_pool_outlives_its_graphs(recorder):
+    capture, log, dropped = recorder
+    assert [capture.capture(list)() for _ in range(2)] == [0, 0]
+    assert len(dropped) == log.count(("begin", 0)) - 1
+
+
+def test_a_broken_capture_is_cleaned_up_and_raises_its_cause(recorder):
+    capture, log, _ = recorder
+
+    def work():
+        log.append("break")
+        raise ValueError("the cause")
+
+    with pytest.raises(ValueError, match="the cause"):
+        capture.capture(work)
+    assert log[-3:] == [("stop", 0), ("begin", 1), ("end", False)] and gc.isenabled()
+    assert capture.capture(list)() == 1
+
+
+def test_a_capture_without_memory_tries_again_with_the_allocator_s_cache(recorder):
+    capture, log, dropped = recorder
+
+    def work():
+        if "empty" not in log:
+            raise torch.OutOfMemoryError
+        assert dropped.count(0) == log.count(("begin", 0))
+
+    assert capture.capture(work)() == 1

@@ -2,9 +2,8 @@
 
 import gc
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 import torch
@@ -28,25 +27,63 @@ class CudaCapture:
     def __init__(self, device: torch.device) -> None:
         self.nbytes = 0
         self._device = device
-        # One for good, since cuBLAS never frees the workspace that it takes for each stream.
-        self._stream = torch.cuda.Stream(device)
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._pool: _Pool | None = None
+        self._trifle = torch.zeros(1, device=device).zero_  # torch warns of an empty graph
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`torch.cuda.graph` would also empty the allocator's cache, which is the caller's too."""
-        # A pool dies with its last graph, such as one whose capture failed, and cannot be named again.
-        sibling = next(iter(self._graphs), None)
-        with _undisturbed(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self._device)
-            graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+        """`torch.cuda.graph` would always empty the allocator's cache, which is the caller's too."""
+        with _undisturbed(), torch.cuda.device(self._device):
+            with suppress(torch.OutOfMemoryError):
+                return self._attempt(work)
+            torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
+            return self._attempt(work)
+
+    def _attempt(self, work: Callable[[], None]) -> Callable[[], None]:
+        self._pool = self._pool or _Pool(self._device, self._trifle)
+        # cuBLAS has a workspace for each stream, and a graph must not point into one that another pool owns.
+        # Where torch ever frees that, it does so when a graph of the stream is dropped, as this one is.
+        self._pool.record(self._trifle)
+        before = torch.cuda.memory_reserved(self._device)
+        try:
+            graph = self._pool.record(work)
+        except BaseException:
+            # The pool may be unusable. And in torch 2.11, random ops raise until a capture succeeds.
+            self._pool = None
+            self._pool = _Pool(self._device, self._trifle)
+            raise
+        self.nbytes += max(0, torch.cuda.memory_reserved(self._device) - before)
+        return graph.replay
+
+
+class _Pool:
+    """The memory that graphs share for their temporaries, and the stream on which they are captured."""
+
+    def __init__(self, device: torch.device, trifle: Callable[[], object]) -> None:
+        self._device, self._handle = device, torch.cuda.graph_pool_handle()
+        # torch hands out the same 32 streams of a priority in turn, and few others ask for these.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._keeper = self.record(trifle)  # a pool dies with its last graph, and cannot be named again
+
+    def record(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        with torch.cuda.stream(self._stream):
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 work()
-            finally:
-                graph.capture_end()
-            grown = max(0, torch.cuda.memory_reserved(self._device) - before)
-        self.nbytes = grown + (self.nbytes if sibling else 0)
-        self._graphs.add(graph)
-        return graph.replay
+            except BaseException:
+                with suppress(RuntimeError):  # it would only say that something failed before
+                    self._end(graph)
+                raise
+            self._end(graph)
+        return graph
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):  # before torch 2.13, `empty_cache` would raise from now on
+                torch._C._cuda_endAllocateToPool(self._device.index, self._handle)
+            raise
 
 
 CAPTURES: dict[str, Callable[[torch.device], Capture]] = {"cuda": CudaCapture}  # by the type of device
@@ -98,8 +135,11 @@ class Screen(TorchDispatchMode):
         if torch.Tag.data_dependent_output in func.tags:
             return f"it reads a value on the host ({name})"
         if name in ("index", "index_put", "index_put_"):
-            masked = any(index is not None and index.dtype == torch.bool for index in args[1])
-            return f"a shape depends on its data ({name})" if masked else None
+            if any(index is not None and index.dtype == torch.bool for index in args[1]):
+                return f"a shape depends on its data ({name})"
+            # These ops upload their indices and values themselves, even a number.
+            uploads = any(tensor.device != self._device for tensor in tensors)
+            return f"it copies between the host and the device ({name})" if uploads else None
         if torch.Tag.dynamic_output_shape in func.tags:
             return f"a shape depends on its data ({name})"
         # On the host, a constant without dimensions cannot be told from a scalar argument.
@@ -115,13 +155,28 @@ class Screen(TorchDispatchMode):
 
 
 class _Reads(TorchFunctionMode):
-    """These two reach no dispatcher."""
+    """What reaches no dispatcher, or does not look like a copy there when the device is the CPU."""
 
     def __init__(self, screen: Screen) -> None:
         super().__init__()
         self._screen = screen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy) and args[0].device == self._screen._device:
-            self._screen.finding = self._screen.finding or f"it reads a value on the host ({func.__name__})"
-        return func(*args, **kwargs or {})
+        screen, kwargs = self._screen, kwargs or {}
+        if func in (Tensor.tolist, Tensor.numpy) and args[0].device == screen._device:
+            screen.finding = screen.finding or f"it reads a value on the host ({func.__name__})"
+        if _is_constant(func, args, kwargs) and kwargs["device"] == screen._device:
+            screen.finding = screen.finding or "it copies between the host and the device (tensor)"
+        return func(*args, **kwargs)
+
+
+class FilledConstants(TorchFunctionMode):
+    """`torch.tensor(0.0, device=...)` is a copy from the host, which no graph can hold. A fill is not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return torch.full((), *args, **kwargs) if _is_constant(func, args, kwargs) else func(*args, **kwargs)
+
+
+def _is_constant(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    return func is torch.tensor and "device" in kwargs and bool(args) and type(args[0]) in (bool, int, float)

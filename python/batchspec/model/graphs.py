@@ -124,10 +124,11 @@ class Graphs(Eager):
         expected = step.function(*buffers)  # which also loads and compiles what a capture cannot
         try:
             owner.graphs[key] = self._captured(step, owner, buffers, expected)
+            return owner.graphs[key].outputs
         except Exception as error:  # a driver, a model and an allocator each fail in ways of their own
             self._give_up(step, error)
-            return step.function(*buffers)  # a bad graph may have written to the cache
-        return owner.graphs[key].outputs
+        del owner, expected  # memory may be what was lacking
+        return step.function(*buffers)  # a bad graph may have written to the cache
 
     def _padded_shape(self, tensor: Tensor) -> tuple[int, ...]:
         if tensor.dim() == 1:

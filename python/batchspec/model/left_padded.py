@@ -1,5 +1,6 @@
 """A model's forward on a left-padded rectangle, under its own attention."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from batchspec.cache.aligned import Aligned
+from batchspec.model.capture import FilledConstants
 from batchspec.model.facts import ModelFacts
 
 
@@ -26,14 +28,15 @@ class LeftPaddedForward:
         # Masks are sized by the first layer, so an attending one stands in for each that does not attend.
         named = dict(zip(self.facts.cached_layers, layers, strict=True))
         layers = [named.get(index, layers[0]) for index in range(max(named, default=-1) + 1)]
-        logits = self.facts.logits(
-            self.module,
-            input_ids=inputs.ids,
-            position_ids=inputs.positions,
-            attention_mask=inputs.mask,
-            logits_to_keep=inputs.num_logits,
-            cache=Cache(layers=layers),
-        )[:, -inputs.num_logits :]
+        with FilledConstants() if isinstance(cursor, Tensor) else nullcontext():
+            logits = self.facts.logits(
+                self.module,
+                input_ids=inputs.ids,
+                position_ids=inputs.positions,
+                attention_mask=inputs.mask,
+                logits_to_keep=inputs.num_logits,
+                cache=Cache(layers=layers),
+            )[:, -inputs.num_logits :]
         if inputs.order is not None:
             logits = logits[inputs.order.to(logits.device)]
         return (logits.flatten(0, 1),)

@@ -4,7 +4,7 @@ import functools
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import overrides
@@ -56,3 +56,9 @@ def decoding() -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
 def autocast_dtypes() -> list[torch.dtype]:
     """Empty unless autocast is on."""
     return [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+
+
+def matmul_precisions() -> frozenset[str]:
+    """Of fp32. `get_float32_matmul_precision` raises once they were set the newer way, as `Trainer` does."""
+    backends: Any = torch.backends
+    return frozenset([backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision])

@@ -141,6 +141,14 @@ class Model:
             return "it is tensor-parallel"
         if autocast_dtypes():
             return "autocast is on"
+        for family in ["attention"] * (not facts.why_not_ragged) + ["state"] * bool(facts.states):
+            if select(self.compute_backend, family, facts.device) is load("reference", family):
+                return f"the PyTorch reference for {family} reads lengths on the host"
+        # Such a table takes the last column for the newest token. The trial is too short to see its window.
+        if facts.why_not_ragged and any(
+            t.dim() == 4 and t.shape[2] == t.shape[3] for t in self.module.buffers()
+        ):
+            return "it keeps a mask of its own, which a padded cache would mislead"
         for name, part in self.module.named_modules():
             if name and "forward" in vars(part) and not private.has_hub_kernel(part):
                 return f"the forward of {name} has been replaced"

@@ -16,6 +16,7 @@ from batchspec.model.attention import SURVEY, Survey
 from batchspec.model.clone import clone
 from batchspec.model.facts import CACHE_KEYWORDS, Heads, ModelFacts
 from batchspec.model.mixers import Mixers
+from batchspec.model.modes import matmul_precisions
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 _STATE = "it keeps recurrent or other state that cannot be rolled back"
@@ -225,7 +226,7 @@ def check_logits(
 
 def noise(dtype: torch.dtype) -> float:
     """How far rounding alone can move logits, relative to their spread."""
-    full = 1e-4 if torch.get_float32_matmul_precision() == "highest" else 2e-2
+    full = 1e-4 if matmul_precisions() <= {"none", "ieee"} else 2e-2
     # Layers with 8-bit weights round their inputs to 8 bits too.
     coarse = dict.fromkeys((torch.bfloat16, torch.int8, torch.float8_e4m3fn), 0.15)
     return (coarse | {torch.float16: 0.03}).get(dtype, full)

@@ -9,6 +9,7 @@ from torch import nn
 
 from batchspec.cache.memory import Memory
 from batchspec.model.graphs import Graphs
+from batchspec.model.modes import matmul_precisions
 
 
 @dataclass(eq=False)
@@ -48,9 +49,10 @@ def fingerprint(model: nn.Module) -> int:
         for name, value in getattr(part, "__dict__", {}).items()
         if type(value) in plain and name not in standard
     ]
-    weights = [(t.data_ptr(), t.dtype, t.stride()) for t in (*model.parameters(), *model.buffers())]
+    # A quantized weight may be a tensor subclass, whose address is always zero.
+    weights = [(id(t), t.data_ptr(), t.dtype, t.stride()) for t in (*model.parameters(), *model.buffers())]
     code = [(id(module), vars(module).get("forward"), type(module).forward) for module in modules]
-    return hash((*settings, *weights, *code, torch.get_float32_matmul_precision()))
+    return hash((*settings, *weights, *code, matmul_precisions()))
 
 
 def hooks(model: nn.Module) -> list[Any]:
