@@ -35,6 +35,7 @@ OpenProposer = Callable[[Workspace, Meter, Sampler], Proposer]
 class Assembly:
     def __init__(self, target: Any, draft: Any, tokenizer: Any, options: Options) -> None:
         self._options = options
+        self._quantization = None if options.num_draft_tokens == 0 else options.draft_quantization
         head, layout = as_head(draft, unwrap(target)), "ragged" if options.compile else options.layout
         taps = head.taps if head and options.num_draft_tokens else ()
         self.target = self._model("target", target, layout, options.exact, taps)
@@ -92,8 +93,8 @@ class Assembly:
     def _model(self, name: str, source: Any, layout: str, exact: bool, taps: tuple[int, ...] = ()) -> Model:
         given = self._options
         kind: Callable[..., Model] = Model
-        if name == "draft" and given.draft_quantization and given.num_draft_tokens != 0:
-            required = given.draft_quantization == "int8"
+        if name == "draft" and self._quantization:
+            required = self._quantization == "int8"
             if required or unwrap(source) is not self.target.module:  # a copy of the target would be large
                 kind = functools.partial(QuantizedModel, required=required)
         return kind(
@@ -112,7 +113,7 @@ class Assembly:
         if draft is None:
             return _nothing, DraftCost()
         if isinstance(draft, Head):
-            source = HeadSource(draft, self.target)
+            source = HeadSource(draft, self.target, self._quantization)
             return source.open, source.cost
         if isinstance(draft, Drafter):
             return lambda *_: DrafterProposer(draft), DraftCost(per_token=False)

@@ -48,7 +48,7 @@ class Decoder:
         sort_by_length: start the longest prompts first. The order of results stays the same.
         kv_budget: the bytes of KV cache, past which prompts queue. The default is a share of free memory.
         cuda_graphs: replay steady rounds from CUDA graphs. "auto" does so wherever it can.
-        draft_quantization: "int8" runs a draft model from a private int8 copy, which "auto" does on a CPU.
+        draft_quantization: "int8" runs a model or head from a private int8 copy, as "auto" does on a CPU.
         prefix_sharing: feed the text that prompts have in common only once.
     """
 

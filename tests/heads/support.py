@@ -28,7 +28,7 @@ def decoder_for(case, **options):
     draft = (
         case.draft if isinstance(case.draft, str | torch.nn.Module) else load_draft(case.draft, case.target)
     )
-    settings = {"batch_size": 3, "num_draft_tokens": 3} | options
+    settings = {"batch_size": 3, "num_draft_tokens": 3, "draft_quantization": None} | options
     return Decoder(case.target, draft, **settings)
 
 

@@ -143,3 +143,17 @@ def test_targets_whose_layers_are_not_llamas(family, tmp_path):
 def test_the_benchmark_stays_on_its_script(tmp_path):
     flags = f"--shape tiny --device cpu --batch 2 --rounds 2 --output {tmp_path}/out.json"
     assert benchmark.main(flags.split()) == 0
+
+
+def test_on_a_cpu_a_head_runs_on_int8_layers(case):
+    answers = oracle(case.target, PROMPTS, max_new_tokens=5)
+    with recording(answers) as drafted, torch.no_grad():
+        assert (
+            tokens(decoder_for(case, draft_quantization="auto").generate(PROMPTS, max_new_tokens=5))
+            == answers
+        )
+        pairs = [(found.logits, case.oracle(found.history, found.tokens)) for found in drafted]
+    errors = torch.stack(
+        [(ours - theirs).nan_to_num().norm() / theirs.nan_to_num(neginf=0).norm() for ours, theirs in pairs]
+    )
+    assert 1e-3 < errors.median() < 0.08

@@ -1,5 +1,6 @@
 """A private int8 copy of a model's linear layers, which follows the model's weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -17,7 +18,7 @@ from specdec_kernels.ops.linear import DTYPES
 @dataclass(eq=False)
 class Int8Linear:
     weight: Int8Weight  # replaced after training, so that compiled code need not be
-    made_from: tuple[int, ...]
+    made_from: int
     backend: str
     kernels: ModuleType
 
@@ -42,26 +43,20 @@ class Int8Copy:
     backend: str
     layers: dict[str, Int8Linear] = field(default_factory=dict)  # by name
 
-    def follow(self, model: nn.Module) -> int:
-        """Quantises the layers that have changed, and returns a number that changes with any tensor.
-
-        It reads every byte: writes through `.data` bump no version counter, and inference tensors have none.
-        """
-        sums = {
-            id(tensor): hash((checksum(tensor, self.backend), tensor.shape, tensor.stride(), tensor.dtype))
-            for tensor in (*model.parameters(), *model.buffers())
-            if type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.layout == torch.strided
-        }
+    def follow(self, model: nn.Module) -> None:
+        """Quantises the layers that are new or have changed."""
         layers = {}
         for name, module in model.named_modules():
-            if (matrix := weight_of(module)) is None or not matrix.numel():
-                continue
-            bias = module._parameters.get("bias")
-            own = [id(tensor) for tensor in (module.weight, bias) if tensor is not None]
-            if bias is module.bias and all(key in sums for key in own):
-                layers[name] = self._layer(name, matrix, bias, tuple(sums[key] for key in own))
+            matrix = weight_of(module)
+            # Pruning takes a bias out of the parameters, and computes it before each forward.
+            if matrix is not None and matrix.is_cpu and matrix.numel() and "bias" in module._parameters:
+                layers[name] = self._layer(name, matrix, module._parameters["bias"])
         self.layers = layers
-        return hash(tuple(sums.values()))
+
+    def contents(self, tensors: Iterable[Tensor | None]) -> int:
+        """It reads every byte: writes through `.data` bump no version, and inference tensors have none."""
+        present = (tensor for tensor in tensors if tensor is not None)
+        return hash(tuple((checksum(t, self.backend), t.shape, t.stride(), t.dtype) for t in present))
 
     def clone(self, model: nn.Module) -> nn.Module:
         """A copy of the modules whose linear layers are these. Hooks and adapters stay around them."""
@@ -71,14 +66,11 @@ class Int8Copy:
                 vars(module)[slot] = self.layers[name].forward
         return copy
 
-    def _layer(
-        self, name: str, matrix: Tensor, bias: Tensor | None, made_from: tuple[int, ...]
-    ) -> Int8Linear:
-        layer = self.layers.get(name)
-        if layer is None or layer.made_from != made_from:
-            weight = quantize(matrix, bias, self.backend)
-            layer = layer or Int8Linear(
-                weight, made_from, self.backend, select(self.backend, "int8", matrix.device)
-            )
-            layer.weight, layer.made_from = weight, made_from
+    def _layer(self, name: str, matrix: Tensor, bias: Tensor | None) -> Int8Linear:
+        layer, made_from = self.layers.get(name), self.contents((matrix, bias))
+        if layer is None:
+            kernels = select(self.backend, "int8", matrix.device)
+            return Int8Linear(quantize(matrix, bias, self.backend), made_from, self.backend, kernels)
+        if layer.made_from != made_from:
+            layer.weight, layer.made_from = quantize(matrix, bias, self.backend), made_from
         return layer

@@ -5,6 +5,9 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch.nn import Parameter
+
 from batchspec.cache.base import KVCache
 from batchspec.cache.memory import Memory
 from batchspec.errors import UnsupportedModelError
@@ -22,6 +25,19 @@ from batchspec.stats import Meter
 from specdec_kernels.backends import why_unusable
 
 _log = logging.getLogger("batchspec")
+
+
+def why_not_int8(model: Model, device: torch.device, required: bool) -> str | None:
+    """For a draft on that device, with this model's settings. Raises instead, if int8 is required."""
+    if device.type != "cpu":
+        if required:
+            raise ValueError(f'draft_quantization="int8" needs a draft on the CPU, not on {device}')
+        return f"it is on {device}"
+    if required:
+        return None
+    if model.compute_backend not in ("auto", "cpu") or why_unusable("cpu"):
+        return "only the cpu backend makes that faster"
+    return "graphs replay it" if model.cuda_graphs and device.type in CAPTURES else None
 
 
 class _Variant(Model):
@@ -63,17 +79,8 @@ class QuantizedModel(Model):
         return self._cache(facts, True, Memory(), meter, None), Runner(self.name, way, Eager(facts.device))
 
     def why_not_int8(self) -> str | None:
-        """Raises instead, if int8 was asked for."""
         device = self.module.get_input_embeddings().weight.device
-        if device.type != "cpu":
-            if self.required:
-                raise ValueError(f'draft_quantization="int8" needs a draft on the CPU, not on {device}')
-            return f"it is on {device}"
-        if self.required:
-            return None
-        if self.compute_backend not in ("auto", "cpu") or why_unusable("cpu"):
-            return "only the cpu backend makes that faster"
-        return "graphs replay it" if self.cuda_graphs and device.type in CAPTURES else None
+        return why_not_int8(self, device, self.required)
 
     def _check(self) -> ModelFacts:
         """The model's own weights never run, so compiling for them would be a waste."""
@@ -84,10 +91,14 @@ class QuantizedModel(Model):
         facts = self.facts()
         with self._lock:
             copy = self._copy = self._copy or Int8Copy(self.compute_backend)
-            contents = copy.follow(self.module)
+            copy.follow(self.module)
             if self.required and not copy.layers:
                 raise ValueError('draft_quantization="int8" needs linear layers in fp32, fp16 or bf16')
             version = facts, fingerprint(self.module), hooks(self.module), list(copy.layers.values())
+            norms = (
+                p for p in self.module.parameters() if p.dim() == 1 and p.is_cpu and type(p) is Parameter
+            )
+            contents = copy.contents(norms), [layer.made_from for layer in copy.layers.values()]
             if self._stacked[0] != (version, contents):
                 self._stacked = (version, contents), self._stack(facts, copy)
             if stacked := self._stacked[1]:
@@ -100,7 +111,7 @@ class QuantizedModel(Model):
         try:
             if self.why_not_ragged(facts):
                 raise UnsupportedModelError("its layout is aligned")
-            if hooks(self.module) or any("forward" in vars(part) for part in self.module.modules()):
+            if self._has_live_hooks() or any("forward" in vars(part) for part in self.module.modules()):
                 raise UnsupportedModelError("it has hooks")
             stacked, rounded = (
                 StackedForward.of(facts, self.module, copy),

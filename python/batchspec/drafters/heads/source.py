@@ -15,9 +15,11 @@ from batchspec.drafters.heads.proposer import HeadCache
 from batchspec.drafters.proposer import DraftCost, Proposer
 from batchspec.model.fusions import fuse, has_fused_kernels
 from batchspec.model.graphs import Eager, Graphs, padded_size
+from batchspec.model.int8_copy import Int8Copy
 from batchspec.model.linears import use_linear_op
 from batchspec.model.norms import fuse_norms
 from batchspec.model.packed import RAGGED
+from batchspec.model.quantized import why_not_int8
 from batchspec.model.source import Model
 from batchspec.model.workspace import Workspace, fingerprint
 from batchspec.stats import Meter
@@ -27,10 +29,18 @@ from batchspec.stats import Meter
 class HeadSource:
     head: Head
     target: Model
+    quantization: str | None = None
+
+    def __post_init__(self) -> None:
+        self._int8 = Int8Copy(self.target.compute_backend)
+        if self._quantizes():
+            self._int8.follow(self.head.borrowing(self.target.module))
 
     @property
     def cost(self) -> DraftCost:
         share = _weights_read(self.head.borrowing(self.target.module)) / self.target.module.num_parameters()
+        if self._quantizes():
+            share /= self.target.module.dtype.itemsize
         if isinstance(self.head, DFlash):
             return DraftCost(share, self.head.block_size - 1, per_token=False)
         return DraftCost(share)
@@ -41,7 +51,7 @@ class HeadSource:
         if place != ((keys := self.head.attention[0].keys).device, keys.dtype):
             self.head = copy.deepcopy(self.head).to(*place)
         graphs: Eager = sampler.graphs
-        if replays := isinstance(graphs, Graphs):
+        if replays := isinstance(graphs, Graphs) and not self._quantizes():
             parts = self.head, target.get_input_embeddings(), target.get_output_embeddings()
             version = tuple(map(fingerprint, parts))
             network, memory = workspace.keep("draft", version, lambda: self._network(place[0], replays))
@@ -56,8 +66,15 @@ class HeadSource:
         )
         return kind(network, cache, graphs, sampler.guess, self.target.compute_backend)
 
+    def _quantizes(self) -> bool:
+        device, required = place_of(self.target.module)[0], self.quantization == "int8"
+        return bool(self.quantization) and not why_not_int8(self.target, device, required)
+
     def _network(self, device: torch.device, replays: bool) -> Any:
         network, backend = self.head.borrowing(self.target.module, RAGGED), self.target.compute_backend
+        if self._quantizes():
+            self._int8.follow(network)
+            network = self._int8.clone(network)
         use_linear_op(network, backend, always=False)
         if replays and has_fused_kernels(backend, device):
             fuse(network, backend, device)
