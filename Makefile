@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 
 TORCH := $(shell grep -o -m 1 "torch==[0-9.]*" pyproject.toml)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-oldest families lint gpu-check
+.PHONY: demo test test-oldest test-clients families lint gpu-check
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles
 test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
 	PYTHONPATH=$(abspath $(VENV))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p xdist.plugin -m "not hub" tests/decoding tests/kernels/triton_host $(ARGS)
+
+# lm-evaluation-harness, xgrammar, Outlines and Mistral's tokenizers, which are too heavy for CI.
+test-clients: $(VENV)/.dev $(VENV)/.built $(VENV)/.clients
+	$(BIN)/python -m pytest -q tests/clients/test_clients.py $(ARGS)
 
 # Every model family of transformers against stock `generate`. It takes too long for CI.
 families: $(VENV)/.dev $(VENV)/.built
@@ -49,7 +53,7 @@ $(VENV)/.torch: $(VENV)/.pip
 		|| echo "pip's indexes offer no CPU build, so the usual one follows. PIP_EXTRA_INDEX_URL adds an index."
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.clients: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	@echo "== Installing the packages of the $* group"
 	$(BIN)/python -m pip install --group $*
 	touch $@

@@ -198,8 +198,8 @@ def test_a_grammar_is_compiled_once_for_all_its_rows(monkeypatch):
 
 
 def test_a_requests_grammar_replaces_the_calls():
-    rows = [Request("red", choices=["no"]), "red"]
-    assert [result.text for result in constrained(None).generate(rows, regex="yes")] == ["no", "yes"]
+    rows = [Request("red", choices=["no\x7f\\|"]), "red"]
+    assert [result.text for result in constrained(None).generate(rows, regex="yes")] == ["no\x7f\\|", "yes"]
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """Grammars, log-probabilities and callbacks, with graphs and with recurrent state."""
 
+import json
 from collections import Counter
 
 import pytest
 import torch
 
+from bench import structured
 from bench.host_work import counting_replays
+from tests import tiny_chat
 from tests.decoding.models import draft, target, tokens
 from tests.decoding.support import every_layout, left_padded, make
 from tests.requests.test_grammars import LONG, PROMPTS, ROWS, SIZE, WORDS
@@ -25,7 +28,10 @@ def assert_as_plain(decoder):
         logprobs = model(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
         assert ours.prompt_logprobs == pytest.approx([None, *logprobs.tolist()], abs=1e-3)
 
-    settings = left_padded(PROMPTS[:3]) | {"max_new_tokens": 5, "logits_processor": [lambda _, s: s.roll(1, 0)]}
+    settings = left_padded(PROMPTS[:3]) | {
+        "max_new_tokens": 5,
+        "logits_processor": [lambda _, s: s.roll(1, 0)],
+    }
     assert torch.equal(model.generate(**settings, custom_generate=decoder), model.generate(**settings))
 
 
@@ -39,3 +45,12 @@ def test_with_graphs(layout):
 @every_layout
 def test_with_recurrent_state(layout):
     assert_as_plain(make(target("lfm2", **SIZE), draft("lfm2", **SIZE), WORDS, layout=layout))
+
+
+def test_the_benchmark_compares_a_schema_with_free_text(tmp_path):
+    model, output = tiny_chat.save(tmp_path), tmp_path / "out.json"
+    flags = "--draft none --dtype float32 --device cpu --batch-size 2 --max-new-tokens 20"
+    assert structured.main(["--target", model, "--output", str(output), *flags.split()]) == 0
+    cases = json.loads(output.read_text())["cases"]
+    assert cases["free"]["num_draft_tokens"] == 0 < cases["schema"]["num_accepted_draft_tokens"]
+    assert cases["schema"]["tokens_per_second"] > 0

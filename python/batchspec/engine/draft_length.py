@@ -48,6 +48,7 @@ class Round(NamedTuple):
     verify_seconds: float
     draft_seconds: float
     backlog_seconds: float  # the part of `draft_seconds` that read backlogs
+    forced: int = 0  # tokens by which grammars lengthened the drafts, or shortened them
 
 
 class DraftLength:
@@ -93,7 +94,7 @@ class DraftLength:
             self._rounds += 1
             self._target.age()
             self._share.age()
-            verified = len(done.rows) + sum(done.proposed)
+            verified = len(done.rows) + sum(done.proposed) + done.forced
             prompt = done.verify_tokens - verified
             # Prompts may take another path, outside a graph, whose overhead only arithmetic hides.
             if not prompt or prompt > 8 * self._bend[0]:

@@ -47,7 +47,7 @@ class Tally:
         seconds, shared = loop.meter.end_round(), cache.num_shared_tokens - shared
         times = seconds["verify",], seconds["draft",], seconds["draft", "prefill"]
         fed = uncached - shared + sum(verified)
-        self._policy.observe(Round(states, asked, proposed, kept, fed, *times))
+        self._policy.observe(Round(states, asked, proposed, kept, fed, *times, sum(verified) - sum(proposed)))
         stats.rounds += 1
         stats.num_grouped_rounds += len(set(lengths)) == 1
         stats.num_cached_prompt_tokens += shared

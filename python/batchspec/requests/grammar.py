@@ -24,6 +24,7 @@ def source_of(kind: str, value: Any) -> str:
         if not value or not all(value):
             raise ValueError("choices needs at least one string, and none may be empty")
         source = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+        source = source.replace("\x7f", "\\u007f")  # the one control character that JSON leaves as it is
     elif isinstance(value, str):
         source = value
     else:

@@ -1,0 +1,98 @@
+"""Decoding under a JSON schema against decoding the same extraction prompts freely.
+
+    python -m bench.structured
+
+The two take turns by the round. Speeds leave out the first round, which reads the prompts in both.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import batchspec
+from bench import report
+
+FIELDS = {"name": "string", "age": "integer", "city": "string", "occupation": "string"}
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in FIELDS.items()},
+    "required": list(FIELDS),
+    "additionalProperties": False,
+}
+TEXTS = (
+    "Maria Costa, 34, teaches chemistry in Lisbon.",
+    "At 61, Tom Baker still drives a bus around Leeds.",
+    "Osaka's best-known baker is Yuki Mori, who is 45.",
+    "Amara Obi is a nurse from Lagos and just turned 29.",
+    "The 52-year-old architect Jan Novak lives in Prague.",
+    "Priya Nair (38) writes software in Bangalore.",
+    "Denver firefighter Carlos Ruiz celebrated his 41st birthday.",
+    "Ingrid Berg, a pilot of 47, has moved to Oslo.",
+)
+CASES: dict[str, dict[str, Any]] = {"free": {}, "schema": {"json_schema": SCHEMA}}
+
+
+def measure(decoder: batchspec.Decoder, max_new_tokens: int) -> dict[str, dict[str, Any]]:
+    engines = {
+        name: decoder.engine(max_new_tokens=max_new_tokens, do_sample=False, **settings)
+        for name, settings in CASES.items()
+    }
+    first = {}
+    for name, engine in engines.items():
+        for i in range(decoder.batch_size):
+            task = f"{TEXTS[i % len(TEXTS)]}\nAnswer with one JSON object with the keys {', '.join(FIELDS)}."
+            engine.add([{"role": "user", "content": task}])
+        engine.step()
+        first[name] = engine.stats.num_generated_tokens, engine.stats.seconds
+    while going := [engine for engine in engines.values() if engine.num_unfinished]:
+        min(going, key=lambda engine: engine.stats.seconds).step()
+    records = {}
+    for name, engine in engines.items():
+        engine.close()
+        tokens, seconds = (
+            engine.stats.num_generated_tokens - first[name][0],
+            engine.stats.seconds - first[name][1],
+        )
+        records[name] = {"tokens_per_second": tokens / seconds if tokens else None} | engine.stats.to_dict()
+    return records
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or ngram, or none")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--num-draft-tokens", type=int, help="by default it is chosen each round")
+    parser.add_argument("--max-new-tokens", type=int, default=48)
+    parser.add_argument("--output", type=Path)
+    args = parser.parse_args(argv)
+    decoder = batchspec.Decoder.from_pretrained(
+        args.target,
+        None if args.draft == "none" else args.draft,
+        dtype=args.dtype,
+        device=args.device,
+        batch_size=args.batch_size,
+        num_draft_tokens="auto" if args.num_draft_tokens is None else args.num_draft_tokens,
+    )
+    records = measure(decoder, args.max_new_tokens)
+    for name, found in records.items():
+        made = "{num_generated_tokens} tokens in {rounds} rounds".format(**found)
+        drafts = "{num_accepted_draft_tokens} of {num_draft_tokens} drafted tokens accepted".format(**found)
+        print(f"{name:7}{found['tokens_per_second'] or 0:7.1f} tok/s, {made}, {drafts}")
+    if args.output:
+        settings = {name: value for name, value in vars(args).items() if name != "output"}
+        data = {"settings": settings, "environment": report.environment(), "cases": records}
+        args.output.write_text(json.dumps(data, indent=1) + "\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
