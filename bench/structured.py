@@ -2,12 +2,15 @@
 
     python -m bench.structured
 
-The two take turns by the round. Speeds leave out the first round, which reads the prompts in both.
+The two take turns by the round. Speeds leave out the first round, which reads the prompts in both. The
+speed of full batches also leaves out the last rounds, in which a few rows finish alone.
 """
 
 import argparse
 import json
+import math
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -41,24 +44,28 @@ def measure(decoder: batchspec.Decoder, max_new_tokens: int) -> dict[str, dict[s
         name: decoder.engine(max_new_tokens=max_new_tokens, do_sample=False, **settings)
         for name, settings in CASES.items()
     }
-    first = {}
-    for name, engine in engines.items():
+    for engine in engines.values():
         for i in range(decoder.batch_size):
             task = f"{TEXTS[i % len(TEXTS)]}\nAnswer with one JSON object with the keys {', '.join(FIELDS)}."
             engine.add([{"role": "user", "content": task}])
         engine.step()
-        first[name] = engine.stats.num_generated_tokens, engine.stats.seconds
-    while going := [engine for engine in engines.values() if engine.num_unfinished]:
-        min(going, key=lambda engine: engine.stats.seconds).step()
+    rounds: dict[str, list[tuple[int, int, float]]] = {name: [] for name in CASES}  # rows, tokens, seconds
+    while going := [name for name, engine in engines.items() if engine.num_unfinished]:
+        name = min(going, key=lambda name: engines[name].stats.num_generated_tokens)
+        began, updates = time.perf_counter(), engines[name].step()
+        tokens = sum(len(update.token_ids) for update in updates)
+        rounds[name].append((len(updates), tokens, time.perf_counter() - began))
     records = {}
     for name, engine in engines.items():
         engine.close()
-        tokens, seconds = (
-            engine.stats.num_generated_tokens - first[name][0],
-            engine.stats.seconds - first[name][1],
-        )
-        records[name] = {"tokens_per_second": tokens / seconds if tokens else None} | engine.stats.to_dict()
+        full = [each for each in rounds[name] if each[0] == decoder.batch_size]
+        speeds = {"tokens_per_second": _speed(rounds[name]), "full_batch_tokens_per_second": _speed(full)}
+        records[name] = speeds | engine.stats.to_dict()
     return records
+
+
+def _speed(rounds: list[tuple[int, int, float]]) -> float | None:
+    return sum(each[1] for each in rounds) / sum(each[2] for each in rounds) if rounds else None
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -70,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--num-draft-tokens", type=int, help="by default it is chosen each round")
+    parser.add_argument("--num-draft-tokens", default="4", help="k, or auto, which both then learn together")
     parser.add_argument("--max-new-tokens", type=int, default=48)
     parser.add_argument("--output", type=Path)
     args = parser.parse_args(argv)
@@ -80,13 +87,14 @@ def main(argv: list[str] | None = None) -> int:
         dtype=args.dtype,
         device=args.device,
         batch_size=args.batch_size,
-        num_draft_tokens="auto" if args.num_draft_tokens is None else args.num_draft_tokens,
+        num_draft_tokens="auto" if args.num_draft_tokens == "auto" else int(args.num_draft_tokens),
     )
     records = measure(decoder, args.max_new_tokens)
     for name, found in records.items():
         made = "{num_generated_tokens} tokens in {rounds} rounds".format(**found)
         drafts = "{num_accepted_draft_tokens} of {num_draft_tokens} drafted tokens accepted".format(**found)
-        print(f"{name:7}{found['tokens_per_second'] or 0:7.1f} tok/s, {made}, {drafts}")
+        whole, full = (found[f"{kind}tokens_per_second"] or math.nan for kind in ("", "full_batch_"))
+        print(f"{name:7}{whole:7.1f} tok/s ({full:.1f} in full batches), {made}, {drafts}")
     if args.output:
         settings = {name: value for name, value in vars(args).items() if name != "output"}
         data = {"settings": settings, "environment": report.environment(), "cases": records}

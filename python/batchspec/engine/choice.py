@@ -55,7 +55,7 @@ def choice(rules: list[Rule], size: int, width: int, backend: str, exact: bool) 
 
     def choose(warpers: Warpers, scores: Tensor, keys: Tensor, greedy: Tensor, *bits: Tensor) -> Tensor:
         if bits or warpers.steps:
-            scores = scores.to(torch.float32, copy=not places)
+            scores = scores.to(torch.float32 if warpers.steps else scores.dtype, copy=not places)
             scores = mask(scores, *bits) if bits else scores
             with arithmetic(exact):
                 scores = warping.warp(warpers, scores)
