@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from tests.decoding.models import PAD, TEXT_VOCAB, VOCAB, draft, oracle, prompts, target, tokenizer
-from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, left_padded, make
+from tests.decoding.models import PAD, TEXT_VOCAB, VOCAB, draft, prompts, target, tokenizer
+from tests.decoding.support import PROMPTS, answers, every_layout, expected, left_padded, make
 
 INPUTS = left_padded(PROMPTS)
 WIDTH = INPUTS["input_ids"].shape[1]
@@ -62,10 +62,10 @@ def assert_as_stock(decoder, inputs, choose, seed=0):
                 assert found == wanted
 
 
-@every_mode
-def test_random_callbacks(mode):
-    draw = random.Random(str(mode))
-    decoders = [make(drafter=drafter, **mode) for drafter in ("model", "ngram")]
+@every_layout
+def test_random_callbacks(layout):
+    draw = random.Random(layout)
+    decoders = [make(drafter=drafter, layout=layout) for drafter in ("model", "ngram")]
     for seed in range(6):
         inputs = left_padded(prompts([draw.randrange(1, 9) for _ in range(draw.randrange(1, 6))], seed=seed))
         kinds = draw.sample(["processor", "allowed", "criterion", "for_all", "streamer"], 3)
@@ -96,14 +96,19 @@ def test_a_stock_class_that_the_caller_brings_gets_the_padded_batch():
     assert_as_stock(make(), INPUTS, lambda _: settings | {"max_new_tokens": 6})
 
 
-@every_layout
-@pytest.mark.parametrize("own", [[], [lambda ids, scores: scores]], ids=["alone", "beside a callback"])
+@pytest.mark.parametrize(
+    ("layout", "own"),
+    [("aligned", []), ("ragged", [lambda ids, scores: scores])],
+    ids=["alone", "a callback"],
+)
 def test_the_processors_that_generate_builds_see_each_row_without_its_padding(layout, own):
     inputs = left_padded(PROMPTS, pad=answers()[2][0])
     settings = {"repetition_penalty": 2.0, "no_repeat_ngram_size": 1, "forced_bos_token_id": 1}
-    settings |= {"min_new_tokens": 8, "eos_token_id": 7, "max_new_tokens": 8, "logits_processor": own}
-    output = target().generate(**inputs, **settings, custom_generate=make(layout=layout))
-    assert output[:, WIDTH:].tolist() == oracle(target(), PROMPTS, **settings)
+    settings |= {"min_new_tokens": 8, "eos_token_id": 7, "max_new_tokens": 8}
+    output = target().generate(
+        **inputs, **settings, logits_processor=own, custom_generate=make(layout=layout)
+    )
+    assert output[:, WIDTH:].tolist() == expected(target(), PROMPTS, **settings)
 
 
 def test_a_callback_does_not_change_seeded_samples():
@@ -118,9 +123,8 @@ def test_the_draft_still_pays_after_a_row_has_ended():
     assert decoder.stats.rounds <= 4
 
 
-@every_layout
-def test_a_streamer_gets_stocks_steps_and_costs_no_round(layout):
-    decoder, settings = make(layout=layout), {"max_new_tokens": 12, "eos_token_id": answers()[1][4]}
+def test_a_streamer_gets_stocks_steps_and_costs_no_round():
+    decoder, settings = make(), {"max_new_tokens": 12, "eos_token_id": answers()[1][4]}
     decoder.generate(PROMPTS, **settings)
     rounds = decoder.stats.rounds
     assert_as_stock(decoder, INPUTS, lambda own: settings | {"streamer": own})

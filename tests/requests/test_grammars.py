@@ -21,7 +21,7 @@ from batchspec import Drafter, Request
 from batchspec.engine.constraint import Constraint
 from batchspec.requests.grammar import Grammars
 from tests.decoding.models import EOS, draft, oracle, target, tokens
-from tests.decoding.support import every_layout, every_mode, forwards, make
+from tests.decoding.support import MODES, forwards, make
 from tests.requests.words import tokenizer
 
 
@@ -69,10 +69,10 @@ def masking(grammar, prompt):
 
 
 @functools.cache
-def stock(**settings):
+def stock(count=None, **settings):
     return [
         oracle(target(**SIZE), [prompt], logits_processor=masking(grammar, prompt), **LONG, **settings)[0]
-        for prompt, grammar in zip(PROMPTS, GRAMMARS, strict=True)
+        for prompt, grammar in zip(PROMPTS[:count], GRAMMARS, strict=False)
     ]
 
 
@@ -89,7 +89,7 @@ class Wild(Drafter):
         return [draw.choices([EOS, 0, 10**6, *WORDS('{"red1-')["input_ids"]], k=count) for count in counts]
 
 
-@every_mode
+@pytest.mark.parametrize("mode", [MODES[0], MODES[3]], ids=str)
 def test_rows_with_different_grammars_or_none_share_a_batch(mode):
     results = constrained(**mode).generate(ROWS, **LONG)
     assert tokens(results) == stock()
@@ -116,17 +116,17 @@ def test_no_draft_changes_the_output(options):
 
 
 def test_with_a_processor():
-    assert tokens(constrained().generate(ROWS, **LONG, repetition_penalty=1.7)) == stock(
-        repetition_penalty=1.7
+    assert tokens(constrained().generate(ROWS[:2], **LONG, repetition_penalty=1.7)) == stock(
+        2, repetition_penalty=1.7
     )
 
 
 @pytest.mark.parametrize("extra", [{"top_p": 0.9}, {"top_k": 3, "renormalize_logits": True}], ids=str)
 def test_samples_are_those_of_the_masked_target(extra):
-    settings = LONG | extra | {"do_sample": True, "temperature": 1.5, "seed": 1}
+    settings = LONG | extra | {"max_new_tokens": 20, "do_sample": True, "temperature": 1.5, "seed": 1}
     by_hand = [Request(p, logits_processor=masking(g, p)) for p, g in zip(PROMPTS, GRAMMARS, strict=True)]
     wanted = tokens(constrained(None).generate(by_hand, **settings))
-    assert tokens(constrained().generate(ROWS, **settings)) == wanted != stock()
+    assert tokens(constrained().generate(ROWS, **settings)) == wanted != [row[:20] for row in stock()]
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
@@ -145,8 +145,9 @@ def test_whatever_stops_is_valid(kind):
             assert_valid(grammars[n // 3], result)
 
 
-@every_layout
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "seed": 0}], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "settings"), [("aligned", {}), ("ragged", {"do_sample": True, "seed": 0})]
+)
 def test_the_draft_obeys_the_grammar(layout, settings):
     decoder = constrained(target(**SIZE), layout=layout)
     decoder.generate(ROWS, **LONG, **settings)

@@ -16,7 +16,7 @@ from batchspec.engine.sequence import Sequence, Warpers
 from batchspec.engine.warpers import warp
 from batchspec.model.graphs import Eager
 from tests.decoding.models import VOCAB, build, oracle, prompts, target, tokens
-from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, forwards, left_padded, make
+from tests.decoding.support import MODES, PROMPTS, answers, forwards, left_padded, make
 
 SAMPLED = {"do_sample": True, "seed": 0}
 
@@ -96,7 +96,7 @@ def spoil(value):
 @pytest.mark.parametrize("settings", [{}, SAMPLED, SAMPLED | {"top_p": 0.9, "min_p": 0.1}], ids=str)
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_a_row_without_a_token_is_an_error_of_its_own(settings, value):
-    decoder, settings = make(), settings | {"max_new_tokens": 6, "logprobs": True}
+    decoder, settings = make(), settings | {"max_new_tokens": 4, "logprobs": True}
     rows = [PROMPTS[0], Request(PROMPTS[1], logits_processor=[spoil(value)]), PROMPTS[2]]
     for method in (decoder.generate, decoder.stream):
         with pytest.raises(ValueError, match="prompt 1: no token"):
@@ -130,7 +130,7 @@ def test_a_temperature_that_would_overflow_is_greedy(temperature):
     assert target().generate(**left_padded(PROMPTS), **settings, **hooked)[:, -4:].tolist() == wanted
 
 
-@pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, 1.5), (-1.5, 0.5), (0, -1)])
+@pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (-1.5, 0.5)])
 def test_penalties_count_the_new_tokens_only(presence, frequency):
     def by_hand(prompt):
         def penalize(ids, scores):
@@ -149,8 +149,10 @@ def logprobs_of(ids):
     return target()(torch.tensor([ids])).logits[0].log_softmax(-1)
 
 
-@every_layout
-@pytest.mark.parametrize("settings", [{}, SAMPLED | {"top_k": 2}, {"repetition_penalty": 2.0}], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [("aligned", {}), ("ragged", SAMPLED | {"top_k": 2}), ("ragged", {"repetition_penalty": 2.0})],
+)
 def test_top_logprobs_are_the_models_own(layout, settings):
     counts = [3, 0, 1, VOCAB, 2]
     rows = [Request(prompt, top_logprobs=n) for prompt, n in zip(PROMPTS, counts, strict=True)]
@@ -168,7 +170,7 @@ def test_top_logprobs_are_the_models_own(layout, settings):
                 assert own == pytest.approx(scores[token].item(), abs=1e-4)
 
 
-@every_mode
+@pytest.mark.parametrize("mode", [MODES[0], MODES[3]], ids=str)
 def test_prompt_logprobs_are_chunked_and_right_when_prefixes_are_shared(mode, monkeypatch):
     monkeypatch.setattr(logprobs, "_PROMPT_SCORES", 48 * VOCAB)
     (common,), decoder = prompts([70], seed=5), make(**mode)

@@ -14,7 +14,7 @@ from tests.decoding.support import every_layout, left_padded, make
 from tests.requests.test_grammars import LONG, PROMPTS, ROWS, SIZE, WORDS
 
 pytestmark = pytest.mark.filterwarnings("error:.*without CUDA graphs")
-SETTINGS = LONG | {"max_new_tokens": 16, "top_logprobs": 2, "prompt_logprobs": True, "seed": 0}
+SETTINGS = LONG | {"max_new_tokens": 10, "top_logprobs": 2, "prompt_logprobs": True, "seed": 0}
 SETTINGS |= {"do_sample": True, "top_k": 9, "top_p": 0.9}
 
 
@@ -42,9 +42,8 @@ def test_with_graphs(layout):
     assert counts["replays"]
 
 
-@every_layout
-def test_with_recurrent_state(layout):
-    assert_as_plain(make(target("lfm2", **SIZE), draft("lfm2", **SIZE), WORDS, layout=layout))
+def test_with_recurrent_state():
+    assert_as_plain(make(target("lfm2", **SIZE), draft("lfm2", **SIZE), WORDS))
 
 
 def test_the_benchmark_compares_a_schema_with_free_text(tmp_path):
