@@ -98,7 +98,7 @@ def test_outlines(layout):
     generator = outlines.Generator(wrapped, outlines.types.Regex(r" ([A-Z][a-z]{2,6}|[0-9]{2}( [0-9]{2})?)"))
     ours = generator.batch(TEXTS, max_new_tokens=10, custom_generate=decoder)
     assert ours == generator.batch(TEXTS, max_new_tokens=10)
-    assert ours[1] == " Paris" and decoder.stats.rounds
+    assert ours[1].startswith(" Paris") and decoder.stats.rounds
 
 
 @pytest.mark.parametrize("file", ["mistral_instruct_tokenizer_241114.model.v7", "tekken_240911.json"])

@@ -157,10 +157,18 @@ def test_the_draft_obeys_the_grammar(layout, settings):
 @pytest.mark.parametrize("drafter", [None, "ngram", "model"])
 def test_forced_tokens_cost_no_forward_of_their_own(drafter):
     decoder, text = constrained(drafter, num_draft_tokens=2), "[xy]0123456789[xy]0123456789[xy]0123456789"
-    with forwards(draft(**SIZE)) as drafted:
-        (result,) = decoder.generate(PROMPTS[:1], regex=text, **LONG)
+    (result,) = decoder.generate(PROMPTS[:1], regex=text, **LONG)
     assert len(result.token_ids) == 34
-    assert decoder.stats.rounds <= 4 and len(drafted) <= 2 * decoder.stats.rounds
+    assert decoder.stats.rounds <= 4
+
+
+def test_a_draft_model_runs_only_where_there_is_a_choice():
+    decoder, counts = constrained(draft_quantization=None), []
+    for text in ("0123456789" * 3, "[0-9]{30}"):
+        with forwards(draft(**SIZE)) as drafted:
+            decoder.generate(PROMPTS[:2], regex=text, **LONG)
+        counts.append(len(drafted))
+    assert counts[0] == 0 < counts[1]
 
 
 def test_plain_decoding_by_request_drafts_nothing():

@@ -54,7 +54,8 @@ class Loop:
         return Outcome(proposal.counts, kept, draft.counts, accepted)
 
     def release(self, row: Sequence) -> None:
-        for part in (*self.caches, self.proposer):
-            part.release(row)
+        for cache in self.caches:
+            cache.release(row)
+        self.proposer.release(row)
         if row.constraint:
             row.constraint.close()
