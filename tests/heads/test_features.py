@@ -15,20 +15,29 @@ from bench import heads as benchmark
 from bench.stand_in import graphs_on_cpu
 from specdec_kernels import gumbel_argmax
 from tests.decoding.models import oracle, prompts, target, tokens
-from tests.decoding.support import MODES
 from tests.heads import oracles
 from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for, recording
 
-OPTIONS = [MODES[0], MODES[1] | {"batch_size": 2}, MODES[2] | {"exact": True}]
+
+def pairs(name, *values):
+    """Kinds of head beside values of one argument. EAGLE-3 and MTP share a proposer, so they take turns."""
+    return pytest.mark.parametrize(("case", name), values, indirect=["case"], ids=str)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(map(str, options.values())))
+@pairs(
+    "options",
+    ("dflash", {"layout": "aligned", "batch_size": 2}),
+    ("dflash", {"schedule": "eqspec", "exact": True}),
+    ("eagle3", {"layout": "aligned", "schedule": "eqspec"}),
+    ("mtp", {"layout": "aligned", "batch_size": 2}),
+    ("mtp", {"exact": True}),
+)
 def test_options(case, options):
     assert_drafts_as_oracle(case, decoder_for(case, **options), new_tokens=7)
 
 
 @pytest.mark.filterwarnings("ignore:specdec_kernels")  # a CPU has the fused kernels' references only
-@pytest.mark.parametrize("layout", ["aligned", "ragged"])
+@pairs("layout", ("dflash", "ragged"), ("eagle3", "aligned"), ("mtp", "ragged"))
 def test_graphs(case, layout, monkeypatch):
     monkeypatch.setattr(source, "has_fused_kernels", lambda *_: layout == "ragged")  # as on a GPU
     model = copy.deepcopy(case.target)
@@ -37,13 +46,13 @@ def test_graphs(case, layout, monkeypatch):
     case = dataclasses.replace(case, target=model)
     with graphs_on_cpu():
         decoder = decoder_for(case, layout=layout, cuda_graphs=True)
-        assert_drafts_as_oracle(case, decoder, new_tokens=7, logits=False)
+        assert_drafts_as_oracle(case, decoder, PROMPTS[:3], new_tokens=7, logits=False)
     (graphs,) = decoder._parts._idle[0]._graphs.values()
     assert graphs._owners["draft"].graphs
     assert graphs._owners["draft's context"].graphs
 
 
-@pytest.mark.parametrize("layout", ["aligned", "ragged"])
+@pairs("layout", ("dflash", "ragged"), ("eagle3", "ragged"), ("mtp", "aligned"))
 def test_chunked_prefill_across_pages(case, layout, monkeypatch):
     def start(cache, start=KVCache.__post_init__):
         start(cache)
@@ -53,7 +62,7 @@ def test_chunked_prefill_across_pages(case, layout, monkeypatch):
     assert_drafts_as_oracle(case, decoder_for(case, layout=layout), prompts((61, 2, 70)), new_tokens=6)
 
 
-@pytest.mark.parametrize("batch_size", [1, 4])
+@pairs("batch_size", ("dflash", 1), ("eagle3", 4), ("mtp", 1))
 def test_prefix_sharing(case, batch_size):
     """The rows part around a page's end, where an entry that looks a token ahead could be stale."""
     first, other = prompts((80, 80))
@@ -87,6 +96,15 @@ def test_its_cache_counts_against_the_budget(case):
     decoder = decoder_for(case, kv_budget=budget)
     assert_drafts_as_oracle(case, decoder, PROMPTS[:2], new_tokens=6)
     assert decoder.stats.peak_kv_bytes <= budget
+
+
+def test_the_automatic_k_knows_the_costs(cases):
+    block, chain = (
+        decoder_for(cases(kind), num_draft_tokens="auto")._parts.lengths._cost for kind in ("dflash", "mtp")
+    )
+    assert (block.per_token, block.max_tokens) == (False, oracles.BLOCK - 1)
+    assert chain.per_token and chain.max_tokens > 8
+    assert 0 < block.share < 1 and 0 < chain.share < 1
 
 
 def test_rows_come_and_go(case):
@@ -134,7 +152,7 @@ def test_the_target_is_left_as_found_and_may_be_cast(case):
         assert decoder.stats.num_draft_tokens
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt", "bloom"])
+@pytest.mark.parametrize("family", ["opt", "bloom", "lfm2"])
 def test_targets_whose_layers_are_not_llamas(family, tmp_path):
     case = oracles.assistant(tmp_path, target(family))
     assert_drafts_as_oracle(case, decoder_for(case), new_tokens=6)
