@@ -60,6 +60,7 @@ def load_model(
 
     base, base_hub = _base_of(name, hub) or (name, hub)
     source = base_hub | {"trust_remote_code": bool(trust_remote_code)}  # None would ask on the terminal
+    options["adapter_kwargs"] = dict(base_hub)  # the search for an adapter goes by these alone
     model = _auto_class(AutoConfig.from_pretrained(base, **source)).from_pretrained(base, **source, **options)
     if base != name:
         report = model.load_adapter(os.fspath(name), adapter_kwargs=hub)

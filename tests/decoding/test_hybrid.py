@@ -166,6 +166,12 @@ def test_state_that_cannot_be_rolled_back_is_refused(dtype):
                 Decoder(*models)
 
 
+def test_state_that_a_layer_keeps_in_its_module_is_refused():
+    model = build("recurrent_gemma", num_hidden_layers=3, lru_width=32).bfloat16()
+    with pytest.raises(UnsupportedModelError, match=r"do not each cache|recurrent or other state"):
+        Decoder(model)
+
+
 def test_compilation_is_refused_by_name():
     with pytest.raises(UnsupportedModelError, match=r"compile=True: .*recurrent state"):
         Decoder(target(QWEN), compile=True)

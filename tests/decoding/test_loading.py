@@ -127,12 +127,13 @@ def test_an_adapter_loads_with_its_base_model_and_that_models_tokenizer(tmp_path
         Decoder.from_pretrained(tmp_path / "adapter", device="cpu")
 
 
-def test_gemma4_with_shared_keys_gets_the_ragged_layout():
-    model = sweep.build("gemma4_text")
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_unified"])
+def test_gemma4_with_shared_keys_gets_the_ragged_layout(family):
+    model = sweep.build(family)
     decoder = make(model, "ngram")
     with forwards(model) as seen:
         assert_stock(decoder)
-    assert model.config.num_kv_shared_layers and {forward.rows for forward in seen} == {1}
+    assert model.config.get_text_config().num_kv_shared_layers and {forward.rows for forward in seen} == {1}
 
 
 @every_layout

@@ -54,23 +54,29 @@ def examine(family: str) -> Record:
     except Exception as error:  # the sizes do not suit it, or stock `generate` cannot run it on token ids
         return {"result": "not built", "reason": f"{type(error).__name__}: {error}".partition("\n")[0][:160]}
     drafter = Scripted(wanted, lambda row: (row.index + len(row.tokens)) % 4)
-    record = {"result": "both"}
+    reasons = {}
     for layout in ("aligned", "ragged"):
         try:
             decoder = Decoder(model, drafter, layout=layout, batch_size=2, num_draft_tokens=3)
             if tokens(decoder.generate(PROMPTS, max_new_tokens=NEW_TOKENS)) != wanted:
                 return {"result": "differs", "reason": f"in the {layout} layout"}
         except UnsupportedModelError as error:
-            reason = re.sub(r" by [\d.]+%$", "", str(error).partition(": ")[2])
-            record = {"result": "refused" if layout == "aligned" else "aligned", "reason": reason}
-            break
+            reasons[layout] = re.sub(r" by [\d.]+%$", "", str(error).partition(": ")[2])
         except Exception:
             return {"result": "crashes", "reason": traceback.format_exc()}
-    return record
+    if not reasons:
+        return {"result": "both"}
+    result = "refused" if len(reasons) == 2 else "ragged" if "aligned" in reasons else "aligned"
+    return {"result": result, "reason": next(iter(reasons.values()))}
 
 
 def table(records: dict[str, Record]) -> str:
-    titles = {"both": "Both layouts", "aligned": "Aligned only", "refused": "Refused"}
+    titles = {
+        "both": "Both layouts",
+        "ragged": "Ragged only",
+        "aligned": "Aligned only",
+        "refused": "Refused",
+    }
     titles |= {
         "differs": "DIFFERS",
         "crashes": "CRASHES",
@@ -78,7 +84,7 @@ def table(records: dict[str, Record]) -> str:
     }
     groups = defaultdict(list)
     for family, record in sorted(records.items()):
-        reason = record["reason"] if record["result"] in ("aligned", "refused") else ""
+        reason = record["reason"] if record["result"] in ("ragged", "aligned", "refused") else ""
         reason = "it raises an error on our inputs" if reason.startswith("it raises") else reason
         groups[list(titles).index(record["result"]), reason].append(family)
     lines = ["| Result | Families |", "|---|---|"]

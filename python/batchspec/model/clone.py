@@ -20,6 +20,8 @@ def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
         if id(config) not in configs:
             twin = configs[id(config)] = copy.copy(config)
             private.set_attention(twin, attention)
+            if vars(twin).get("use_bidirectional_attention") == "vision":
+                twin.use_bidirectional_attention = None  # Gemma's masks then hold no table of image tokens
             for name in config.sub_configs:
                 if isinstance(part := getattr(config, name, None), PreTrainedConfig):
                     setattr(twin, name, copy_config(part))

@@ -194,7 +194,8 @@ def _with_aligned_heads(facts: ModelFacts, module: nn.Module) -> ModelFacts:
     honest = _Witness(0)
     logits = facts.logits(module, honest, **inputs)
     layers = tuple(layer for layer, _, _ in honest.seen)
-    if not (layers or facts.states) or list(layers) != sorted(set(layers)):
+    # A layer that caches nothing may keep a state in its module, unless the cache is known to hold them.
+    if list(layers) != (sorted(set(layers)) if facts.states else list(range(len(layers) or 1))):
         raise UnsupportedModelError("its layers do not each cache their keys and values once per forward")
     # A batch's cache is as long as its longest row. The effect can begin only thousands of tokens in.
     misled = facts.logits(module, _Witness(1 << 20), **inputs)
