@@ -4,12 +4,13 @@
 
 A method is a head and its k. Every forward of the target and the head really runs, but the head's tokens are
 then replaced by ones of which the target accepts a set number. So this shows the cost of the machinery, and
-says nothing of how often any real head is right. Beside each head runs a draft of the same length that costs
-nothing, whose round is the verification alone. Decoders take turns by the round, and prefill is left out.
+says nothing of how often any real head is right. Each head is set beside plain decoding, and its whole
+rounds beside the part of them that verifies. Decoders take turns by the round, and prefill is left out.
 """
 
 import argparse
 import contextlib
+import copy
 import sys
 import tempfile
 from pathlib import Path
@@ -21,7 +22,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, Qwen3Config
 from transformers.initialization import no_init_weights
 
-from batchspec import Decoder, Drafter, load_draft
+from batchspec import Decoder, load_draft
 from batchspec.drafters.heads.dflash import DFlash
 from batchspec.drafters.heads.eagle3 import Eagle3
 from batchspec.drafters.heads.proposer import HeadProposer
@@ -85,55 +86,47 @@ def random_head(kind: str, target: Any) -> Any:
     return randomize(head.to(target.device, target.dtype))
 
 
-class Script(Drafter):
-    def __init__(self, right: int) -> None:
-        self._right = right
+def scripted(right: int) -> Any:
+    """Inside, each draft of a head gives way to one whose first `right` tokens are the target's."""
+    propose = HeadProposer.propose
 
-    def propose(self, rows: list[Any], counts: list[int]) -> list[list[int]]:
-        return [
-            [row.tokens[-1] ^ (i >= self._right) for i in range(count)] + [-1] * (max(counts) - count)
-            for row, count in zip(rows, counts, strict=True)
+    def replaced(proposer: HeadProposer, rows: list[Any], counts: list[int]) -> Any:
+        draft = propose(proposer, rows, counts)
+        tokens = [
+            [row.tokens[-1] ^ (i >= right) if i < count else -1 for i in range(max(draft.counts))]
+            for row, count in zip(rows, draft.counts, strict=True)
         ]
+        return draft._replace(tokens=torch.tensor(tokens, dtype=torch.int64))
 
-    def replacing_heads(self) -> Any:
-        propose = HeadProposer.propose
-
-        def scripted(proposer: HeadProposer, rows: list[Any], counts: list[int]) -> Any:
-            draft = propose(proposer, rows, counts)
-            return draft._replace(tokens=torch.tensor(self.propose(rows, draft.counts), dtype=torch.int64))
-
-        return mock.patch.object(HeadProposer, "propose", scripted)
+    return mock.patch.object(HeadProposer, "propose", replaced)
 
 
 def measure(decoders: dict[str, Decoder], batch_size: int, args: argparse.Namespace) -> dict[str, Any]:
     prompts = torch.randint(_USED_TOKENS, (batch_size, args.prompt_tokens)).tolist()
     with contextlib.ExitStack() as stack:
-        engines = {}
+        engines, budget = {}, args.gain * (_WARMUP + args.rounds) + 16
         for name, decoder in decoders.items():
-            engine = engines[name] = stack.enter_context(decoder.engine(max_new_tokens=64 + 16 * args.rounds))
+            engine = engines[name] = stack.enter_context(decoder.engine(max_new_tokens=budget))
             for prompt in prompts:
                 engine.add(prompt)
             for _ in range(_WARMUP if args.device != "cpu" else 1):
                 engine.step()
-        before = {name: engine.stats.num_generated_tokens for name, engine in engines.items()}
-        seconds = report.interleave(
-            {name: engine.step for name, engine in engines.items()}, args.rounds, warmup=0
-        )
-    records = {}
+        before = {name: copy.deepcopy(engine.stats) for name, engine in engines.items()}
+        steps = {name: engine.step for name, engine in engines.items()}
+        seconds = report.interleave(steps, args.rounds, warmup=0)
+    records: dict[str, Any] = {}
     for name, engine in engines.items():
-        gained = (engine.stats.num_generated_tokens - before[name]) / args.rounds / batch_size
-        speed = gained * batch_size / seconds[name]["median"]
+        old, new = before[name], engine.stats
+        gained = (new.num_generated_tokens - old.num_generated_tokens) / args.rounds
+        speed = gained / seconds[name]["median"]
+        verifying = new.stage_seconds["verify"] - old.stage_seconds["verify"]
         records[name] = {
             "round_seconds": seconds[name],
-            "tokens_per_round": gained,
+            "tokens_per_round": gained / batch_size,
             "tokens_per_second": speed,
+            "over_verification": (new.seconds - old.seconds) / verifying,
+            "over_plain": speed / records["plain"]["tokens_per_second"] if records else 1.0,
         }
-    for name in args.methods:
-        alone = records[f"free-{name.partition('-')[2]}"]["round_seconds"]["median"]
-        records[name]["over_verification"] = records[name]["round_seconds"]["median"] / alone
-        records[name]["over_plain"] = (
-            records[name]["tokens_per_second"] / records["plain"]["tokens_per_second"]
-        )
     return records
 
 
@@ -154,26 +147,21 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8, 32] if gpu else [1, 4])
     parser.add_argument("--methods", type=method, nargs="+", default=["eagle3-3", "mtp-3", "dflash-7"])
     parser.add_argument("--gain", type=int, default=3, help="tokens that a row gains in a round")
-    parser.add_argument("--rounds", type=int, default=50 if gpu else 5)
-    parser.add_argument("--prompt-tokens", type=int, default=256 if gpu else 8)
+    parser.add_argument("--rounds", type=int, default=50 if gpu else 4)
+    parser.add_argument("--prompt-tokens", type=int, default=256 if gpu else 4)
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "heads.json")
     args = parser.parse_args(argv)
 
     torch.manual_seed(0)
-    target, script = repeating_target(args.shape, args.device), Script(args.gain - 1)
-    drafts: dict[str, Any] = {"plain": None}
+    target = repeating_target(args.shape, args.device)
+    decoders = {"plain": Decoder(target, batch_size=max(args.batch))}
     for name in args.methods:
         kind, _, count = name.partition("-")
-        drafts |= {f"free-{count}": script, name: random_head(kind, target)}
-    decoders = {
-        name: Decoder(
-            target, draft, batch_size=max(args.batch), num_draft_tokens=int(name.partition("-")[2] or 0)
-        )
-        for name, draft in drafts.items()
-    }
+        head = random_head(kind, target)
+        decoders[name] = Decoder(target, head, batch_size=max(args.batch), num_draft_tokens=int(count))
     groups, on_script = [], True
     for batch_size in args.batch:
-        with script.replacing_heads():
+        with scripted(args.gain - 1):
             records = measure(decoders, batch_size, args)
         groups.append({"batch_size": batch_size, "methods": records})
         for name in args.methods:
