@@ -21,6 +21,8 @@ def gumbel_argmax(scores: Tensor, keys: Tensor, greedy: Tensor, backend: str = "
         int64 `[...]`: the tokens, and -1 for a sampled row that has a NaN or nothing above -inf.
     """
     check_backend(backend)
+    if not all(isinstance(tensor, Tensor) for tensor in (scores, keys, greedy)):
+        raise TypeError("scores must be a tensor, and so must keys and greedy")
     result: Tensor = _gumbel_argmax_op(scores.detach(), keys, greedy, backend)
     return result
 

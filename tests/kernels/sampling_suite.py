@@ -82,6 +82,7 @@ def check_refusals(backend, device, large=False):
     scores, keys, greedy = (t.to(device) for t in (torch.ones(2, 5), random_keys(2), torch.ones(2).bool()))
     for error, arguments in [
         (TypeError, (scores.long(), keys, greedy)),
+        (TypeError, (scores, keys.tolist(), greedy)),
         (TypeError, (scores, keys.int(), greedy)),
         (TypeError, (scores, keys, greedy.long())),
         (ValueError, (scores, keys[:1], greedy)),
