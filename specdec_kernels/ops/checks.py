@@ -26,32 +26,34 @@ def check_memory(name: str, tensor: Tensor) -> None:
     """Every element must lie in the tensor's storage, which may have been shrunk or freed under it."""
     if not _is_dense(tensor):
         raise ValueError(f"{name} must be a dense tensor on a device with memory")
-    if size := _size_in_memory(tensor):
-        held = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-        if size > held or not tensor.data_ptr():
+    if span := _span(tensor.shape, tensor.stride()):
+        needed = (tensor.storage_offset() + span) * tensor.itemsize
+        if needed > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} reaches past the end of its storage, which was resized or freed")
 
 
 def check_apart(written: dict[str, Tensor], read: dict[str, Tensor | None]) -> None:
     """No tensor that a kernel writes may share a byte with any other."""
-    spans = [
-        (name, tensor, address := tensor.data_ptr(), address + _size_in_memory(tensor))
-        for name, tensor in (written | read).items()
-        if tensor is not None
-    ]
-    for n, (name, tensor, begin, end) in enumerate(spans[: len(written)]):
-        for other_name, other, other_begin, other_end in spans[n + 1 :]:
-            near = max(begin, other_begin) < min(end, other_end)
-            if near and np.shares_memory(_outline(*_extent(tensor)), _outline(*_extent(other))):
-                raise ValueError(f"{name} and {other_name} share memory")
+    seen: list[tuple[str, int, int]] = []
+    for name, tensor in (written | read).items():
+        if tensor is None:
+            continue
+        begin = tensor.data_ptr()
+        end = begin + _span(tensor.shape, tensor.stride()) * tensor.itemsize
+        for other, other_begin, other_end in seen:
+            near = begin < other_end and other_begin < end
+            if near and np.shares_memory(_outline(*_extent(tensor)), _outline(*_extent(written[other]))):
+                raise ValueError(f"{other} and {name} share memory")
+        if name in written:
+            seen.append((name, begin, end))
 
 
-def _size_in_memory(tensor: Tensor) -> int:
-    """The bytes from the start of its first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
-    return (last + 1) * tensor.itemsize
+@functools.lru_cache(maxsize=256)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _extent(tensor: Tensor) -> _Extent:

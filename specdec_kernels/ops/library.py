@@ -21,18 +21,19 @@ def define(
     name = schema.partition("(")[0]
     _LIBRARY.define(schema)
     op = getattr(torch.ops.specdec_kernels, name).default
-    names = [argument.name for argument in op._schema.arguments]
+    places = [(i, each.name) for i, each in enumerate(op._schema.arguments) if "Tensor" in str(each.type)]
 
     def checked(*arguments: Any) -> Any:
-        for label, argument in zip(names, arguments, strict=False):
-            if isinstance(argument, Tensor):
+        for place, label in places:
+            argument = arguments[place] if place < len(arguments) else None  # a default is not passed
+            if type(argument) is list:
+                for i, item in enumerate(argument):
+                    if item is not None:
+                        check_memory(f"{label}[{i}]", item)
+            elif argument is not None:
                 check_memory(label, argument)
                 if argument.data_ptr() % argument.itemsize and not (bytewise and argument.is_cpu):
                     raise ValueError(f"{label} must be aligned to its element size")
-            elif isinstance(argument, list):
-                for i, item in enumerate(argument):
-                    if isinstance(item, Tensor):
-                        check_memory(f"{label}[{i}]", item)
         return run(*arguments)
 
     def checked_fake(*arguments: Any) -> Any:
