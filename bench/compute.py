@@ -183,10 +183,11 @@ def main() -> None:
     )
     parser.add_argument("--output", required=True, help="the JSON file to write")
     parser.add_argument("--quick", action="store_true", help="fewer sizes and repeats")
+    parser.add_argument("--repeats", type=int, default=15, help="timed calls of each contender")
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    bench = Bench(device, repeats=3 if args.quick else 15)
+    bench = Bench(device, repeats=3 if args.quick else args.repeats)
     weights, rows, batches = WEIGHTS[device], ROWS, BATCHES + LONG_BATCHES[device]
     if args.quick:
         weights, rows, batches = weights[:1], [1, 8, 48, 512], batches[::2]

@@ -156,6 +156,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
     parser.add_argument("--length", type=int, help="slots per row of the targets (GPU: 512, CPU: 128)")
     parser.add_argument("--repeats", type=int, help="timed calls of each contender (GPU: 7, CPU: 5)")
+    parser.add_argument("--batch", type=int, help="only the cases of this batch size")
     parser.add_argument("--quick", action="store_true", help="one tiny shape, as a smoke test")
     parser.add_argument("--output", help="a JSON file for the results")
     options = parser.parse_args(arguments)
@@ -184,8 +185,9 @@ def main(arguments: list[str] | None = None) -> None:
     }
     try:
         for case in cases(length, options.quick):
-            results.append(run(case, device, names, repeats, bandwidth))
-            show(results[-1])
+            if options.batch in (None, case.batch):
+                results.append(run(case, device, names, repeats, bandwidth))
+                show(results[-1])
     finally:
         if options.output:
             report.write(options.output, payload)
