@@ -226,7 +226,8 @@ def _attention_kernel(
     alone = -1
     while split * SPLIT < block_stop:
         lowest, highest = tl.where(alone < 0, earliest, alone), tl.where(alone < 0, latest, alone)
-        oldest = tl.maximum(lowest - window + 1, split * SPLIT)
+        # A position that sees none of the split gets an empty range at one of its edges, and so no tile.
+        oldest = tl.minimum(tl.maximum(lowest - window + 1, split * SPLIT), (split + 1) * SPLIT)
         stop = tl.maximum(tl.minimum(highest + 1 if CAUSAL else row_end, (split + 1) * SPLIT), oldest)
         # The running softmax is in base 2.
         peak = tl.full((PAIRS,), NO_PEAK, tl.float32)

@@ -98,16 +98,18 @@ def test_merged_projections_take_three_fewer_products_a_layer_up_to_a_size(monke
 
 
 @every_layout
+@pytest.mark.filterwarnings("ignore:.*slow PyTorch path")
 def test_graphs_get_the_kernels_and_only_a_draft_is_merged(layout, monkeypatch):
     copied, target, draft = [], models.target(), copy.deepcopy(models.target())
     merge = merged._Merged.__init__
     monkeypatch.setattr(
         merged._Merged, "__init__", lambda *args: copied.append(args[1][0].weight) or merge(*args)
     )
+    monkeypatch.setattr(source, "has_fused_kernels", lambda *_: True)  # a CPU then gets their references
     right = draft.model.layers[0].mlp.up_proj.weight
     with graphs_on_cpu(), torch.no_grad():
         right.neg_()
-        decoder = make(target, draft, layout=layout, backend="reference", cuda_graphs=True)
+        decoder = make(target, draft, layout=layout, cuda_graphs=True, draft_quantization=None)
         with Counting() as counting:
             assert_stock(decoder, PROMPTS[:2], max_new_tokens=1)
         assert all(counting.fused)

@@ -92,6 +92,18 @@ def compare_splits():
                         assert_same_bits(rows.run("triton", "cpu", spans)[0][:-1], expected[:-1])
 
 
+def compare_a_split_that_is_done_again():
+    """The split with the NaN lies wholly before the windows of later tokens of its block."""
+    kernels, size = backends.load("triton", "attention"), 16
+    rows, spans = Rows([size + 7], torch.float32, (1, 1, 16, 16), window=4), {0: (size - 2, size + 7)}
+    with mock.patch.multiple(kernels, SPLIT=size, _MOST_SCRATCH=0):
+        expected = rows.run("triton", "cpu", spans)[0]
+        rows.value[0][size - 2] = torch.nan
+        out = rows.run("triton", "cpu", spans)[0]
+    assert out[:4].isnan().all()
+    assert_same_bits(out[4:], expected[4:])
+
+
 def compare_far_offsets():
     """Elements past 2**31 in tensors that are mostly untouched, and so take no memory."""
     draw, dtype = normal(0), torch.float16
@@ -129,6 +141,7 @@ def compare_bands_of_rows():
         compare_wide_heads,
         compare_loose_bounds,
         compare_splits,
+        compare_a_split_that_is_done_again,
         compare_far_offsets,
         compare_bands_of_rows,
     ],
