@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -180,6 +181,23 @@ def test_resume_goes_by_the_content_of_input_and_model(job, target, tmp_path, ou
     assert "has changed: target was" in job("--resume", "--target", moved).err
     write_rows(tmp_path / "in.jsonl", [*ROWS[:-1], {**ROWS[-1], "id": "r9"}])
     assert "has changed: input was" in job("--resume").err
+
+
+def test_a_cached_model_is_known_by_the_commit_of_its_revision(job, target, tmp_path, out, monkeypatch):
+    # The Hub's client makes a request for its telemetry, even when it is to use only local files.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    for name in ("getaddrinfo", "create_connection"):
+        monkeypatch.setattr(socket, name, lambda *_, **__: pytest.fail("it went online"))
+    model = tmp_path / "cache/models--some--model"
+    (model / "refs").mkdir(parents=True)
+    for revision in "ab":
+        (model / "refs" / revision).write_text(revision * 40)
+        shutil.copytree(target, model / "snapshots" / (revision * 40))
+    flags = ("--target", "some/model", "--cache-dir", model.parent, "--local-files-only", "--resume")
+    assert job(*flags, "--revision", "a").status == 0
+    keep_lines(out, 3)
+    assert f"target was {'a' * 40} and is now {'b' * 40}" in job(*flags, "--revision", "b").err
+    assert job(*flags, "--revision", "c").err.endswith("is not a folder or in the local cache\n")
 
 
 def test_resume_from_standard_input(job, tmp_path, out, monkeypatch):

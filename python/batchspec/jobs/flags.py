@@ -81,7 +81,7 @@ def _decoder_flags(group: Any, drafts: str = "store") -> None:
     add("--draft-quantization", choices=("auto", "int8", "none"), help="of a draft model's weights")
     add("--revision", metavar="REV", help="of the target on the Hub")
     add("--cache-dir", type=os.path.abspath, metavar="DIR", help="for downloads")
-    add("--local-files-only", action="store_true", default=None, help="do not contact the Hub")
+    add("--local-files-only", action="store_true", default=None, help="download no model")
     add("--trust-remote-code", action="store_true", default=None, help="run the code that a model brings")
     add("--attn-implementation", metavar="NAME", help="as transformers takes it")
     add("--experts-implementation", metavar="NAME", help="as transformers takes it")
