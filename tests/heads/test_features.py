@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from batchspec import Decoder
+from batchspec import Decoder, UnsupportedModelError
 from batchspec.cache.base import KVCache
 from batchspec.drafters.heads import source
 from batchspec.engine.noise import derive
@@ -50,6 +50,17 @@ def test_graphs(case, layout, monkeypatch):
     (graphs,) = decoder._parts._idle[0]._graphs.values()
     assert graphs._owners["draft"].graphs
     assert graphs._owners["draft's context"].graphs
+
+
+def test_the_reference_attention_is_never_captured(tmp_path):
+    case, options = oracles.assistant(tmp_path, target()), {"layout": "aligned", "backend": "reference"}
+    with graphs_on_cpu():
+        decoder = decoder_for(case, **options)
+        assert_drafts_as_oracle(case, decoder, PROMPTS[:2], new_tokens=6)
+        with pytest.raises(UnsupportedModelError, match="cannot serve the draft"):
+            decoder_for(case, cuda_graphs=True, **options)
+    (graphs,) = decoder._parts._idle[0]._graphs.values()
+    assert set(graphs._owners) == {"target", "sampler"}
 
 
 @pairs("layout", ("dflash", "ragged"), ("eagle3", "ragged"), ("mtp", "aligned"))

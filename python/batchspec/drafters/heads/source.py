@@ -13,6 +13,7 @@ from batchspec.drafters.heads.dflash import DFlash
 from batchspec.drafters.heads.head import Head, place_of
 from batchspec.drafters.heads.proposer import HeadCache
 from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.errors import UnsupportedModelError
 from batchspec.model.fusions import fuse, has_fused_kernels
 from batchspec.model.graphs import Eager, Graphs, padded_size
 from batchspec.model.int8_copy import Int8Copy
@@ -23,6 +24,7 @@ from batchspec.model.quantized import why_not_int8
 from batchspec.model.source import Model
 from batchspec.model.workspace import Workspace, fingerprint
 from batchspec.stats import Meter
+from specdec_kernels.backends import load, select
 
 
 @dataclass
@@ -32,6 +34,10 @@ class HeadSource:
     quantization: str | None = None
 
     def __post_init__(self) -> None:
+        if self.target.cuda_graphs is True and self._attends_on_host():
+            raise UnsupportedModelError(
+                "cuda_graphs=True cannot serve the draft: the reference attention reads values on the host"
+            )
         self._int8 = Int8Copy(self.target.compute_backend)
         if self._quantizes():
             self._int8.follow(self.head.borrowing(self.target.module))
@@ -51,7 +57,7 @@ class HeadSource:
         if place != ((keys := self.head.attention[0].keys).device, keys.dtype):
             self.head = copy.deepcopy(self.head).to(*place)
         graphs: Eager = sampler.graphs
-        if replays := isinstance(graphs, Graphs) and not self._quantizes():
+        if replays := isinstance(graphs, Graphs) and not self._quantizes() and not self._attends_on_host():
             parts = self.head, target.get_input_embeddings(), target.get_output_embeddings()
             version = tuple(map(fingerprint, parts))
             network, memory = workspace.keep("draft", version, lambda: self._network(place[0], replays))
@@ -65,6 +71,11 @@ class HeadSource:
             lookahead=kind.lookahead,
         )
         return kind(network, cache, graphs, sampler.guess, self.target.compute_backend)
+
+    def _attends_on_host(self) -> bool:
+        """An aligned target can be replayed without a native attention kernel, but a head cannot."""
+        kernels = select(self.target.compute_backend, "attention", place_of(self.target.module)[0])
+        return kernels is load("reference", "attention")
 
     def _quantizes(self) -> bool:
         device, required = place_of(self.target.module)[0], self.quantization == "int8"
