@@ -117,12 +117,12 @@ class Decoder:
         }
         source["trust_remote_code"] = trust_remote_code
         tokenizer = tokenizer or loading.load_tokenizer(target, revision=revision, **source)
-        shared = source | {"attn_implementation": attn_implementation}
+        shared: dict[str, Any] = source | {"attn_implementation": attn_implementation}
         model = loading.load_model(
             target, dtype, device, revision=revision, experts_implementation=experts_implementation, **shared
         )
         if loading.is_name(draft) and draft != "ngram":
-            own = {"revision": revision} if draft == "mtp" else {}  # it lies in the target's checkpoint
+            own: dict[str, Any] = {"revision": revision} if draft == "mtp" else {}  # in the same files
             draft = loading.load_draft(draft, model, dtype=dtype, **shared, **own)
         return cls(model, draft, tokenizer, **options)
 
