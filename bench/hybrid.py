@@ -19,7 +19,7 @@ from bench import report
 SHAPE = {"vocab_size": 248320, "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "tie_word_embeddings": True}
 SHAPE |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
-AGREEMENT, PROMPT_TOKENS, DRAFT_TOKENS = 0.75, 16, 4
+AGREEMENT, PROMPT_TOKENS, NEW_TOKENS, DRAFT_TOKENS = 0.75, 16, 32, 4
 
 
 class Script(Drafter):
@@ -75,15 +75,18 @@ def main() -> None:
     plain = ours(Decoder(model))
     for warm_up in (stock, plain):
         warm_up(1, 2)
-    speeds = {"stock, batch 8": speed("stock", stock, 8, 24), "plain, batch 8": speed("batch", plain, 8, 24)}
-    speeds["plain, batch 1"] = speed("plain", plain, 1, 48)
+    speeds = {
+        "stock, batch 8": speed("stock", stock, 8, NEW_TOKENS // 2),
+        "plain, batch 8": speed("batch", plain, 8, NEW_TOKENS // 2),
+    }
+    speeds["plain, batch 1"] = speed("plain", plain, 1, NEW_TOKENS)
     drafted = Decoder(model, Script(answers["plain"][0]), num_draft_tokens=DRAFT_TOKENS)
-    speeds["draft, batch 1"] = speed("draft", ours(drafted), 1, 48)
+    speeds["draft, batch 1"] = speed("draft", ours(drafted), 1, NEW_TOKENS)
     figures = {
         "tokens_per_second": speeds,
         "plain_over_stock": round(speeds["plain, batch 8"] / speeds["stock, batch 8"], 2),
         "draft_over_plain": round(speeds["draft, batch 1"] / speeds["plain, batch 1"], 2),
-        "tokens_per_round": round(48 / drafted.stats.rounds, 2),
+        "tokens_per_round": round(NEW_TOKENS / drafted.stats.rounds, 2),
         "draft_changed_the_answer": answers["draft"] != answers["plain"],
     }
     print(json.dumps(figures, indent=1))

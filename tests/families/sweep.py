@@ -11,6 +11,7 @@ import sys
 import traceback
 import warnings
 from collections import defaultdict
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,8 @@ def main() -> int:
         json.loads(args.output.read_text())["families"] if args.families and args.output.exists() else {}
     )
     for family in args.families or [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS]:
-        records[family] = examine(family)
+        with redirect_stdout(sys.stderr):  # some models print
+            records[family] = examine(family)
         print(family, *records[family].values(), sep=": ", file=sys.stderr)
         data = {"transformers": transformers.__version__, "families": dict(sorted(records.items()))}
         args.output.write_text(json.dumps(data, indent=1) + "\n")
