@@ -55,7 +55,7 @@ def load_model(
     ):
         raise ValueError(f'dtype must be "auto" or the name of a torch dtype, not {dtype!r}')
     choices = {"attn_implementation": attn_implementation, "experts_implementation": experts_implementation}
-    options = {option: value for option, value in choices.items() if value is not None}
+    options: dict[str, Any] = {option: value for option, value in choices.items() if value is not None}
     options |= {"dtype": dtype, "device_map": device if device == "auto" else _usable(device)}
 
     base, base_hub = _base_of(name, hub) or (name, hub)

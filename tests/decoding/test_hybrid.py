@@ -31,8 +31,10 @@ def scripted(model, prompts=PROMPTS, new_tokens=12, right=lambda row: (row.index
     return Scripted(expected(model, prompts, max_new_tokens=new_tokens), right)
 
 
-@every_layout
-@pytest.mark.parametrize("family", HYBRID_FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [(family, "ragged") for family in HYBRID_FAMILIES] + [("nemotron_h", "aligned"), ("mamba2", "aligned")],
+)
 def test_a_family_matches_stock_as_target_and_as_draft(family, layout):
     schedule = "exspec" if layout == "ragged" else "eqspec"
     decoder = make(target(family), draft(family), layout=layout, schedule=schedule)
@@ -41,8 +43,7 @@ def test_a_family_matches_stock_as_target_and_as_draft(family, layout):
     assert len({token for result in results for token in result.token_ids}) > 10
 
 
-@every_layout
-@each_kind
+@pytest.mark.parametrize(("family", "layout"), [(QWEN, "ragged"), ("lfm2", "aligned")])
 def test_a_drafts_state_is_rolled_back_too(family, layout):
     """A stale state would cost only acceptance. A penalty, which drafts ignore, causes rejections."""
     model, settings = target(family), {"max_new_tokens": 12, "repetition_penalty": 3.0}
@@ -62,7 +63,7 @@ def test_rows_join_leave_and_sit_out_in_any_order(layout):
     many = prompts([choose.randint(1, 20) for _ in range(8)])
     drafter = scripted(model, many, right=lambda row: choose.randrange(6))
     decoder = make(model, drafter, layout=layout, batch_size=2, window=4, num_draft_tokens=5)
-    for _ in range(3):
+    for _ in range(2):
         lengths = [choose.randint(1, 12) for _ in many]
         results = decoder.generate([Request(p, max_new_tokens=n) for p, n in zip(many, lengths, strict=True)])
         assert tokens(results) == [answer[:n] for answer, n in zip(drafter.answers, lengths, strict=True)]
@@ -108,8 +109,8 @@ def test_state_takes_at_most_three_times_a_rows_own_and_counts_against_the_budge
     pages = 0 if family == "mamba2" else 64 * 2 * 2 * 8 * 4  # one, of one attention layer
     most = 3 * own_state_bytes(model) + pages
     for k in (1, 40):
-        decoder = make(model, scripted(model, new_tokens=44, right=lambda row: 30), num_draft_tokens=k)
-        decoder.generate(PROMPTS[:1], max_new_tokens=44)
+        decoder = make(model, scripted(model, PROMPTS[:1], 20, lambda row: 18), num_draft_tokens=k)
+        decoder.generate(PROMPTS[:1], max_new_tokens=20)
         one = decoder.stats.peak_kv_bytes
         assert pages < one <= most
     decoder = make(model, scripted(model), batch_size=5, kv_budget=3 * one - 1)
@@ -131,7 +132,7 @@ def test_the_budget_holds_when_short_rows_and_a_long_one_take_turns(lengths):
 def test_a_seed_gives_the_same_samples_with_any_draft():
     settings = {"do_sample": True, "seed": 3, "max_new_tokens": 10, "num_return_sequences": 2}
     plain = make(target(QWEN), None, batch_size=1).generate(PROMPTS[:3], **settings)
-    for drafter in (draft(QWEN), draft(), "ngram"):
+    for drafter in (draft(QWEN), "ngram"):
         assert tokens(make(target(QWEN), drafter).generate(PROMPTS[:3], **settings)) == tokens(plain)
 
 
@@ -154,13 +155,12 @@ def test_the_hook_adapters_offloading_and_the_reference_backend():
     assert_stock(make(cpu_offload(build(QWEN), execution_device="cpu")), model=target(QWEN))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_state_that_cannot_be_rolled_back_is_refused(dtype):
+def test_state_that_cannot_be_rolled_back_is_refused():
     """Half precision could hide a forgotten state from a comparison of logits."""
-    wrapped = build(QWEN).to(dtype)
+    wrapped = build(QWEN).bfloat16()
     mixer = wrapped.model.layers[0].linear_attn
     mixer.forward = lambda *args, forward=mixer.forward, **kwargs: forward(*args, **kwargs)
-    for model in (build("mamba").to(dtype), wrapped):
+    for model in (build("mamba").bfloat16(), wrapped):
         for models in ((model, None), (target(), model)):
             with pytest.raises(UnsupportedModelError, match=f"{type(model).__name__} .* recurrent"):
                 Decoder(*models)

@@ -35,7 +35,7 @@ class Mixers:
 
     def serve(self, copy: nn.Module) -> nn.Module:
         stand_ins = {name: functools.partial(function, self) for name, function in _STAND_INS.items()}
-        forwards = functools.cache(lambda kind: _stateless(_with_globals(kind.forward, stand_ins)))
+        forwards: Any = functools.cache(lambda kind: _stateless(_with_globals(kind.forward, stand_ins)))
         for module in copy.modules():
             code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
             # Under accelerate's hooks the layer's own forward has moved to `_old_forward`.
