@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 
+from batchspec import Decoder
 from batchspec.compare import Tokens
 from bench import methods
 from bench.measure import Record, Results, Turn, begin, summarise
@@ -25,14 +26,17 @@ def measure(
     begin(group, prompts, repeats)
     batch_size = group["batch_size"]
     history: dict[str, list[Turn]] = {name: [] for name in names}
+    decoders: dict[str, Decoder] = {}
     for repeat in range(repeats):
         # Whole prefills cannot be interleaved, so each repeat starts with another method.
         order = deque(name for name in names if not (repeat and name in once))
         order.rotate(-repeat)
-        decoders = {name: methods.make_decoder(name, models, batch_size) for name in order}
+        for name in order:
+            if name not in decoders or methods.chooses_k(name):  # a fixed k learns nothing
+                decoders[name] = methods.make_decoder(name, models, batch_size)
         streams = {
-            name: decoder.stream(prompts, max_new_tokens=max_new_tokens, do_sample=False)
-            for name, decoder in decoders.items()
+            name: decoders[name].stream(prompts, max_new_tokens=max_new_tokens, do_sample=False)
+            for name in order
         }
         seconds, made = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0)
         outputs: dict[str, list[Tokens]] = {name: [] for name in names}

@@ -56,6 +56,10 @@ def check(name: str, batch_size: int) -> None:
         _options(name)
 
 
+def chooses_k(name: str) -> bool:
+    return "num_draft_tokens" not in _options(name)
+
+
 def build(name: str, models: Models, batch_size: int, page_size: int = 256, **options: Any) -> Method:
     """`page_size` is `generate_batch`'s, and the options are a `Decoder`'s."""
     target, draft = models.target, models.draft
