@@ -52,9 +52,9 @@ class LlamaCpp:
             self._port = free.getsockname()[1]
         self._slots = batch_size
         folder = Path(tempfile.mkdtemp())
-        target, draft = args.llama_models
+        (target, draft), threads = args.llama_models, torch.get_num_threads()
         command = [args.llama_server, "--host", "127.0.0.1", "--port", self._port, "--offline", "--no-ui"]
-        command += ["--model", target, "--threads", torch.get_num_threads(), "--parallel", batch_size]
+        command += ["--model", target, "--threads", threads, "--parallel", batch_size]
         command += [
             "--ctx-size",
             batch_size * (longest + k + 1),
@@ -64,6 +64,7 @@ class LlamaCpp:
             folder,
         ]
         if k:
+            command += ["--spec-draft-threads", threads, "--spec-draft-threads-batch", threads]
             command += ["--spec-type", "draft-simple", "--spec-draft-model", draft, "--spec-draft-n-max", k]
         with (folder / "log").open("w") as log:
             server = subprocess.Popen(
