@@ -147,6 +147,15 @@ def draft_step(data: Record) -> Table:
     return table
 
 
+def structured(data: Record) -> Table:
+    table = [["Decoding", "Tokens a second", "While the batch is full", "Rounds"]]
+    for name, label in {"free": "Free", "schema": "Under the schema"}.items():
+        case = data["cases"][name]
+        speeds = (f"{case[key]:.1f}" if case[key] else "" for key in (SPEED, f"full_batch_{SPEED}"))
+        table.append([label, *speeds, str(case["rounds"])])
+    return table
+
+
 def heads(data: Record) -> Table:
     table = [["Head and k", "Batch", "Tokens a round", "A round over verification alone", "Speed over plain"]]
     for group in data["groups"]:
@@ -217,7 +226,18 @@ TABLES: dict[str, Callable[[Record], Table]] = {
     **dict.fromkeys(("peers", "first_call", "end_to_end"), throughput),
     **{
         table.__name__: table
-        for table in (prefixes, online, equivalence, draft_step, heads, hybrid, job_scaling, kernels, compute)
+        for table in (
+            prefixes,
+            online,
+            equivalence,
+            draft_step,
+            structured,
+            heads,
+            hybrid,
+            job_scaling,
+            kernels,
+            compute,
+        )
     },
 }
 
