@@ -20,6 +20,7 @@ class TallLinear {
   // A lane's weights for a block of columns take 16 KB. The spare line keeps the lanes in different sets.
   static constexpr Index kColumns = 4096 / kSteps, kLanePitch = kSteps * kColumns + 16;
   static constexpr Index kRows = 48;  // whose unfinished sums stay in L2 beside the weights
+  static constexpr Index kTaskColumns = 256;
   static constexpr int kLevels = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
   static_assert(kRows % kPanelRows == 0 && kColumns % kPanelWidth == 0);
 
@@ -31,7 +32,7 @@ class TallLinear {
   static Index x_pitch(const Linear& op) { return op.rows * kSteps + 16; }
   static Index packed_floats(const Linear& op) { return ceil_div(op.depth, kChunk) * kLanes * x_pitch(op); }
   static Index scratch_floats(Index rows) {
-    return kLanes * kLanePitch + (kLevels * kRows + rows) * kColumns;
+    return kLanes * kLanePitch + kLevels * kRows * kColumns + rows * kTaskColumns;
   }
 
   // Vector i of the square is read from from(i), of which count(i) elements exist. Lane j goes to row j of
@@ -136,9 +137,8 @@ class TallLinear {
   };
 
   static Upcoming upcoming(const Linear& op, Range columns, Index start, Index rows) {
-    if (start >= op.depth) start = 0, columns.begin += kColumns;
+    if (start >= op.depth) return {};
     const Index count = lesser(kColumns, columns.end - columns.begin);
-    if (count <= 0) return {};
     const Index bytes = lesser(kChunk, op.depth - start) * sizeof(T) + kCacheLine - 1;
     const Index tiles = ceil_div(rows, kPanelRows) * kLanes;
     return {static_cast<const T*>(op.weight) + columns.begin * op.column_stride + start, op.column_stride,
@@ -168,30 +168,33 @@ class TallLinear {
     }
   }
 
+  // A chunk of x meets all the blocks in turn, since the whole of x may be too large for the caches.
   static void multiply(const Linear& op, const float* packed, Range rows, Range columns, float* weights) {
-    const Index height = rows.end - rows.begin, pitch = x_pitch(op);
+    const Index height = rows.end - rows.begin, pitch = x_pitch(op), width = columns.end - columns.begin;
     float* const waiting = weights + kLanes * kLanePitch;        // [level][row][column]
-    float* const totals = waiting + kLevels * kRows * kColumns;  // [row][column]
-    for (Index first = columns.begin; first < columns.end; first += kColumns) {
-      std::memset(totals, 0, height * kColumns * sizeof(float));
-      for (Index start = 0; start < op.depth; start += kChunk) {
+    float* const totals = waiting + kLevels * kRows * kColumns;  // [block][row][column]
+    std::memset(totals, 0, height * round_up(width, kColumns) * sizeof(float));
+    for (Index start = 0; start < op.depth; start += kChunk, packed += kLanes * pitch) {
+      for (Index first = columns.begin; first < columns.end; first += kColumns) {
         pack_weights(op, first, start, weights);
-        add_chunk(packed + start / kChunk * kLanes * pitch + rows.begin * kSteps, pitch, height,
-                  steps_of(op, start), upcoming(op, {first, columns.end}, start + kChunk, height), weights,
-                  waiting, totals);
+        const Upcoming next = first + kColumns < columns.end
+                                  ? upcoming(op, {first + kColumns, columns.end}, start, height)
+                                  : upcoming(op, columns, start + kChunk, height);
+        add_chunk(packed + rows.begin * kSteps, pitch, height, steps_of(op, start), next, weights, waiting,
+                  totals + (first - columns.begin) * height);
       }
-      for (Index row = 0; row < height; ++row) {
-        for (Index column = first; column < lesser(first + kColumns, columns.end); column += kLanes) {
-          write_outputs<T>(op, rows.begin + row, column, load(totals + row * kColumns + column - first),
-                           columns.end - column);
-        }
+    }
+    for (Index row = 0; row < height; ++row) {
+      for (Index i = 0; i < width; i += kLanes) {
+        const Vec sums = load(totals + (i / kColumns * height + row) * kColumns + i % kColumns);
+        write_outputs<T>(op, rows.begin + row, columns.begin + i, sums, width - i);
       }
     }
   }
 
  public:
-  static constexpr LinearKernel kKernel{kSlabRows,      256,  kColumns, packed_floats,
-                                        scratch_floats, pack, multiply};
+  static constexpr LinearKernel kKernel{kSlabRows,      kTaskColumns, kColumns, packed_floats,
+                                        scratch_floats, pack,         multiply};
 };
 
 }  // namespace

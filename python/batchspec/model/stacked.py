@@ -49,9 +49,12 @@ class StackedForward:
         """Raises unless it is about as near to the model's `own` forward as that is on `rounded` weights."""
         with refusing():
             expected, *found = (_trial_logits(facts, forward) for forward in (own, rounded, self))
-            allowed, error = (((one - expected).norm(dim=1) / expected.norm(dim=1)).mean() for one in found)
-        if not error <= 1.5 * allowed + 1e-3:
-            raise UnsupportedModelError(f"a Llama's logits differ from its own by {error:.1%}")
+        # Medians, because rounding can throw a single token far off.
+        allowed, errors = (
+            ((one - expected).norm(dim=2) / expected.norm(dim=2)).median(1).values for one in found
+        )
+        if not (errors <= 1.5 * allowed + 1e-3).all():
+            raise UnsupportedModelError(f"a Llama's logits differ from its own by {errors.max():.1%}")
 
 
 def _trial_logits(facts: ModelFacts, forward: Forward) -> Tensor:
@@ -66,7 +69,7 @@ def _trial_logits(facts: ModelFacts, forward: Forward) -> Tensor:
     batch = RaggedBatch.plan([0, 0], [count, count], [[0], [1]])
     positions, picks = torch.cat([steps, end - count + steps]), torch.arange(2 * count)
     logits = forward(Packed(ids=ids, positions=positions, picks=picks, batch=batch, pages=pages), False)[0]
-    return logits.float() - logits.float().mean(1, keepdim=True)
+    return (logits.float() - logits.float().mean(1, keepdim=True)).unflatten(0, (2, -1))
 
 
 def _layer(layer: Any, facts: Attention, weights: dict[nn.Module, Int8Weight]) -> Layer:
