@@ -8,14 +8,18 @@
 // Tiles stay in registers only if their loops are unrolled and they have the registers to themselves.
 #ifdef __GNUC__
 #define SPECDEC_UNROLL _Pragma("GCC unroll 24")
+#define SPECDEC_ROLLED _Pragma("GCC unroll 1")
 #define SPECDEC_INLINE __attribute__((always_inline))
 #define SPECDEC_NOINLINE __attribute__((noinline))
 #define SPECDEC_PREFETCH(address) __builtin_prefetch(address, 0, 3)
+#define SPECDEC_PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 #else
 #define SPECDEC_UNROLL
+#define SPECDEC_ROLLED
 #define SPECDEC_INLINE
 #define SPECDEC_NOINLINE
 #define SPECDEC_PREFETCH(address) static_cast<void>(address)
+#define SPECDEC_PREFETCH_L2(address) static_cast<void>(address)
 #endif
 
 namespace specdec::compute {
@@ -70,6 +74,11 @@ inline void pack_row(const typename Format::Element* from, Index count, float* t
 // The address may lie outside any object, so it is computed as an integer.
 inline void prefetch_line(const void* base, Index bytes) {
   SPECDEC_PREFETCH(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
+}
+
+// For streams of weights. On a Zen 4, fetching those into L1 is slower than not prefetching at all.
+inline void prefetch_to_l2(const void* base, Index bytes) {
+  SPECDEC_PREFETCH_L2(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
 }
 
 template <class T>

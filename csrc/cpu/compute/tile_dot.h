@@ -4,8 +4,8 @@
 // in order, the lanes are added by a fixed tree, and the chunks are added in order. The rest is scheduling:
 // - A block's columns form kDotColumns streams, and a tile takes one column of each. Memory is thus read in a
 //   few long runs, which is what it is fastest at.
-// - A burst is a short stretch of a tile's weights that every row of x meets before the next one is touched.
-//   Its passes share the prefetching of a later burst, so that memory never waits for the arithmetic.
+// - A burst is one chunk of a tile's weights, which every row of x meets before the next one is touched. Its
+//   passes share the prefetching of the next burst, so that memory never waits for the arithmetic.
 // - A sweep is as much of the depth as keeps the block's x in the L2 cache.
 #pragma once
 
@@ -21,33 +21,22 @@ class DotLinear {
   using Chunk = typename Layout::Chunk;
   static constexpr Index kStep = Format::kStep, kStepBytes = Layout::kStepBytes;
   static constexpr Index kSweepFloats = 128 << 10;
-  static constexpr Index kLeadBytes = 2048;  // the least that prefetches run ahead
+  static constexpr Index kLeadBytes = greater(2048, (Layout::kChunkSteps * kStepBytes));  // of prefetches
   static constexpr Index kMostTiles = round_up(kMostColumns / kDotColumns, kLanes);
   static_assert(kRowUnit % kDotRows == 0 && kMostColumns % kDotColumns == 0);
-
-  // Short bursts smooth the traffic to memory. With more rows, arithmetic takes longer and prefers long ones.
-  static Index burst_steps(Index rows) {
-    return rows <= 24 ? (rows <= 12 ? 1024 : 2048) / kStepBytes : Layout::kChunkSteps;
-  }
 
   struct Burst {
     const T* weights[kDotColumns];
     Index steps;
-    Index advance;       // of the prefetches, in bytes per step of a pass with kDotRows rows
-    bool opens, closes;  // its chunk; between bursts the lanes' sums wait in memory
+    Index advance;  // of the prefetches, in bytes per step of a pass with kDotRows rows
     bool has_head, has_tail;
     Vec head[kDotColumns], tail[kDotColumns];  // partly filled steps before and after the whole ones
   };
 
   // One tile of rows meets one burst, prefetching from `ahead` bytes past its weights on.
   template <int Rows>
-  SPECDEC_NOINLINE static void pass(const Burst& burst, const float* x, Index ahead, float* waiting,
-                                    float* totals) {
+  SPECDEC_NOINLINE static void pass(const Burst& burst, const float* x, Index ahead, float* totals) {
     Vec sums[Rows][kDotColumns];
-    const auto each_sum = [&](const auto& body) SPECDEC_INLINE {
-      SPECDEC_UNROLL
-      for (int i = 0; i < Rows * kDotColumns; ++i) body(sums[i / kDotColumns][i % kDotColumns], i * kLanes);
-    };
     const auto step = [&](const Vec(&weights)[kDotColumns]) SPECDEC_INLINE {
       SPECDEC_UNROLL
       for (int i = 0; i < Rows; ++i, x += kLanes) {
@@ -57,29 +46,22 @@ class DotLinear {
       }
     };
 
-    if (burst.opens) {
-      each_sum([](Vec& sum, int) { sum = splat(0); });
-      if (Format::kShifts && burst.has_head) step(burst.head);
-    } else {
-      each_sum([&](Vec& sum, int place) { sum = load(waiting + place); });
-    }
+    SPECDEC_UNROLL
+    for (int i = 0; i < Rows * kDotColumns; ++i) sums[i / kDotColumns][i % kDotColumns] = splat(0);
+    if (Format::kShifts && burst.has_head) step(burst.head);
     const Index advance = burst.advance * Rows / kDotRows;
     for (Index k = 0; k < burst.steps * kStep; k += kStep, ahead += advance) {
       Vec weights[kDotColumns];
       SPECDEC_UNROLL
       for (int j = 0; j < kDotColumns; ++j) {
         weights[j] = Format::read(burst.weights[j] + k);
-        prefetch_line(burst.weights[j], ahead);
+        prefetch_to_l2(burst.weights[j], ahead);
       }
       step(weights);
     }
-    if (burst.closes) {
-      if (burst.has_tail) step(burst.tail);
-      SPECDEC_UNROLL
-      for (int i = 0; i < Rows; ++i) add_sums(totals + i * kSumsPitch, sums[i]);
-    } else {
-      each_sum([&](Vec& sum, int place) { store(waiting + place, sum); });
-    }
+    if (burst.has_tail) step(burst.tail);
+    SPECDEC_UNROLL
+    for (int i = 0; i < Rows; ++i) add_sums(totals + i * kSumsPitch, sums[i]);
   }
 
   const Linear& op_;
@@ -87,14 +69,10 @@ class DotLinear {
   const float* packed_;
   const Range rows_, columns_;
   const Index height_, tiles_, pitch_;
-  float* totals_;   // [tile][pitch_], holding [row][kSumsPitch]
-  float* waiting_;  // [row][stream][lane]
-  const Index burst_steps_;
-  const Index lead_, advance_;  // of the prefetches, in bytes
+  float* totals_;        // [tile][pitch_], holding [row][kSumsPitch]
+  const Index advance_;  // of the prefetches, in bytes
 
-  static Index scratch_floats(Index rows) {
-    return kMostTiles * round_up(rows * kSumsPitch, kLanes) + rows * kDotColumns * kLanes;
-  }
+  static Index scratch_floats(Index rows) { return kMostTiles * round_up(rows * kSumsPitch, kLanes); }
 
   DotLinear(const Linear& op, const float* packed, Range rows, Range columns, float* scratch)
       : op_(op),
@@ -106,25 +84,12 @@ class DotLinear {
         tiles_(ceil_div(columns.end - columns.begin, kDotColumns)),
         pitch_(round_up(height_ * kSumsPitch, kLanes)),
         totals_(scratch),
-        waiting_(scratch + kMostTiles * pitch_),
-        burst_steps_(burst_steps(height_)),
-        lead_(greater(kLeadBytes, burst_steps_ * kStepBytes)),
         advance_(ceil_div(kStepBytes * kDotRows, height_)) {}
-
-  // `done` counts the steps of packed x that earlier bursts of the chunk took.
-  void run_passes(const Burst& burst, const Chunk& chunk, Index done, Index ahead, float* totals) const {
-    for (Index row = 0; row < height_; row += kDotRows, ahead += burst.steps * burst.advance) {
-      const float* x = packed_ + chunk.offset(rows_.begin + row);
-      with_constant<kDotRows>(height_ - row, [&](auto rows) {
-        pass<rows.value>(burst, x + done * rows.value * kLanes, ahead, waiting_ + row * kDotColumns * kLanes,
-                         totals + row * kSumsPitch);
-      });
-    }
-  }
 
   void add_chunk(Index tile, Index start, Range sweep) const {
     const Chunk chunk = layout_.chunk(start);
     Burst burst;
+    burst.steps = chunk.steps;
     burst.advance = advance_;
     burst.has_head = chunk.head != 0;
     burst.has_tail = chunk.tail != 0;
@@ -134,26 +99,21 @@ class DotLinear {
       const T* weights = static_cast<const T*>(op_.weight) + column * op_.column_stride + start;
       if (chunk.head) burst.head[j] = Format::read_part(weights, chunk.head, layout_.shift());
       burst.weights[j] = weights + chunk.head;
+      if (chunk.tail)
+        burst.tail[j] = Format::read_part(burst.weights[j] + chunk.steps * kStep, chunk.tail, 0);
     }
-    Index step = 0;
-    do {
-      const Index left = chunk.steps - step;
-      burst.steps = 2 * left <= 3 * burst_steps_ ? left : burst_steps_;
-      burst.opens = step == 0;
-      burst.closes = burst.steps == left;
-      for (int j = 0; burst.closes && chunk.tail && j < kDotColumns; ++j) {
-        burst.tail[j] = Format::read_part(burst.weights[j] + left * kStep, chunk.tail, 0);
-      }
-      // Past the sweep's end, a stream goes on in its next column.
-      const bool wraps = start + step * kStep + lead_ / Index{sizeof(T)} >= sweep.end;
-      const Index skipped = wraps ? op_.column_stride - (sweep.end - sweep.begin) : 0;
-      const Index ahead = lead_ + skipped * Index{sizeof(T)};
-      // The passes prefetch only as much as their whole steps read, which would leave a gap for each head.
-      for (int j = 0; chunk.head && j < kDotColumns; ++j) prefetch_line(burst.weights[j], ahead - kStepBytes);
-      run_passes(burst, chunk, burst.opens ? 0 : burst.has_head + step, ahead, totals_ + tile * pitch_);
-      for (const T*& weights : burst.weights) weights += burst.steps * kStep;
-      step += burst.steps;
-    } while (!burst.closes);
+    // Past the sweep's end, a stream goes on in its next column.
+    const bool wraps = start + kLeadBytes / Index{sizeof(T)} >= sweep.end;
+    const Index skipped = wraps ? op_.column_stride - (sweep.end - sweep.begin) : 0;
+    Index ahead = kLeadBytes + skipped * Index{sizeof(T)};
+    // The passes prefetch only as much as their whole steps read, which would leave a gap for each head.
+    for (int j = 0; chunk.head && j < kDotColumns; ++j) prefetch_to_l2(burst.weights[j], ahead - kStepBytes);
+    for (Index row = 0; row < height_; row += kDotRows, ahead += burst.steps * burst.advance) {
+      with_constant<kDotRows>(height_ - row, [&](auto rows) {
+        pass<rows.value>(burst, packed_ + chunk.offset(rows_.begin + row), ahead,
+                         totals_ + tile * pitch_ + row * kSumsPitch);
+      });
+    }
   }
 
   // Neighbouring tiles hold neighbouring columns, so a transpose turns totals into vectors of outputs.

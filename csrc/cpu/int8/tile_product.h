@@ -29,11 +29,12 @@ inline std::int32_t four_codes(const std::int8_t* from) {
   return word;
 }
 
-// A tile is up to Rows rows by one panel from each of Streams long runs of panels. The processor's own
-// prefetchers read a few such runs faster than one, and faster than prefetch instructions do.
+// A tile is up to Rows rows by one panel from each of Streams long runs of panels. Memory serves a few
+// such runs faster than one.
 template <class Format, int Rows, int Streams>
 class Product {
   static constexpr int kPanelVectors = kPanel / kLanes, kVectors = Streams * kPanelVectors;
+  static constexpr Index kLeadBytes = 4096;  // of the prefetches
   using Panels = const std::uint8_t* [Streams];
 
   // The totals are volatile so that the registers go to the sums.
@@ -48,8 +49,11 @@ class Product {
     each([&](int i, int j) SPECDEC_INLINE { totals[i][j] = splat(0); });
     for (Index at = 0; at < groups * kGroupBytes; ++x) {
       each([&](int i, int j) SPECDEC_INLINE { sums[i][j] = Format::start(x[i * groups].offset); });
+      SPECDEC_ROLLED  // or GCC gathers a group's prefetches in one place
       for (Index k = 0; k < kGroup; k += 4, at += kStepBytes) {
         typename Format::Weights weights[kVectors];
+        SPECDEC_UNROLL
+        for (int j = 0; j < Streams; ++j) prefetch_to_l2(panels[j], at + kLeadBytes);
         each([&](int i, int j) SPECDEC_INLINE {
           if (i == 0)
             weights[j] = Format::read(panels[j / kPanelVectors] + at + j % kPanelVectors * 4 * kLanes);
