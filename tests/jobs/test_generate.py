@@ -47,7 +47,9 @@ def test_help_and_bad_input_do_not_import_torch():
 
 
 def test_a_record_and_the_summary(generate, plain, target):
-    run = generate("--prompt", "Hello", "--draft", target, "--num-draft-tokens", 2)
+    run = generate(
+        "--prompt", "Hello", "--draft", target, "--num-draft-tokens", 2, "--draft-quantization=none"
+    )
     assert run.status == 0
     assert run.records == [
         {
@@ -328,19 +330,9 @@ def test_compare(command, target, tmp_path):
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_compare_ranks_every_draft_beside_none(command, target, temperature):
-    flags = (
-        "--target",
-        target,
-        "--draft",
-        target,
-        "--draft",
-        "ngram",
-        "--num-draft-tokens",
-        2,
-        "--prompt",
-        "a",
-    )
-    run = command("compare", *flags, "--max-new-tokens", 6, "--temperature", temperature, "--json")
+    flags = ("--target", target, "--draft", target, "--draft", "ngram", "--draft-quantization", "none")
+    flags += ("--num-draft-tokens", 2, "--prompt", "a", "--max-new-tokens", 6)
+    run = command("compare", *flags, "--temperature", temperature, "--json")
     found = json.loads(run.out)
     plain, same, ngram = found["decoders"]
     assert [row["draft"] for row in found["decoders"]] == [None, target, "ngram"]
