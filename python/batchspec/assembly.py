@@ -76,6 +76,7 @@ class Assembly:
         return Loop(cache, runner, proposer, sampler, forcing, meter, workspace)
 
     def put_back(self, loop: Loop) -> None:
+        loop.workspace.watched.clear()
         self._idle.append(loop.workspace)
 
     def release_memory(self) -> None:

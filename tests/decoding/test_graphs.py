@@ -176,6 +176,7 @@ def test_changes_to_the_model_between_calls(bench, layout):
     with model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: -9 * out):
         check(replays=False)
     model(torch.tensor([[3]], device=bench.device), output_hidden_states=True)  # it leaves idle hooks
+    model.enable_input_require_grads()
     config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_alpha=64)
     adapted = get_peft_model(model, config)
     adapted.add_adapter("other", config)
@@ -183,6 +184,17 @@ def test_changes_to_the_model_between_calls(bench, layout):
     adapted.set_adapter("other")
     check()
     assert len(set(map(repr, seen))) == len(seen)
+
+
+def test_weights_that_move_during_a_stream(bench):
+    decoder = bench.make(drafter=None)
+    updates = decoder.stream(PROMPTS[:1], max_new_tokens=12)
+    found, old = [*next(updates).token_ids, *next(updates).token_ids], []
+    for weight in decoder.target.parameters():
+        old.append(weight.data)
+        weight.data = weight.data.clone()
+        old[-1].fill_(torch.nan)  # as if another tensor had taken its memory
+    assert found + [token for update in updates for token in update.token_ids] == answers()[0]
 
 
 @every_layout

@@ -9,13 +9,9 @@ import sys
 import threading
 from typing import Literal
 
-import jsonschema
-import llguidance.hf
 import numpy as np
-import pydantic
 import pytest
 import torch
-from llguidance import LLMatcher
 
 from batchspec import Drafter, Request
 from batchspec.engine.constraint import Constraint
@@ -23,6 +19,10 @@ from batchspec.requests.grammar import Grammars
 from tests.decoding.models import EOS, draft, oracle, target, tokens
 from tests.decoding.support import MODES, forwards, make
 from tests.requests.words import tokenizer
+
+jsonschema, pydantic, llguidance, _ = map(
+    pytest.importorskip, ("jsonschema", "pydantic", "llguidance", "llguidance.hf")
+)
 
 
 class Pet(pydantic.BaseModel, extra="forbid"):
@@ -52,9 +52,11 @@ def constrained(drafter="model", **options):
 
 def matcher(grammar):
     if "json_schema" in grammar:
-        return LLMatcher(VOCABULARY, LLMatcher.grammar_from_json_schema(SCHEMA, SPACING), log_level=0)
+        return llguidance.LLMatcher(
+            VOCABULARY, llguidance.LLMatcher.grammar_from_json_schema(SCHEMA, SPACING), log_level=0
+        )
     pattern = grammar.get("regex") or 'red|redder|"日本"\n'
-    return LLMatcher(VOCABULARY, LLMatcher.grammar_from_regex(pattern), log_level=0)
+    return llguidance.LLMatcher(VOCABULARY, llguidance.LLMatcher.grammar_from_regex(pattern), log_level=0)
 
 
 def masking(grammar, prompt):

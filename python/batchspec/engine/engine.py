@@ -125,7 +125,9 @@ class Engine:
     def _advance(self) -> list[Sequence]:
         with self._stepping:
             began, scheduler = time.perf_counter(), self._scheduler
-            loop = self._fresh_loop() if self._stale else self._open_loop()
+            loop = self._open_loop()
+            if self._stale or loop.workspace.weights_moved:
+                loop = self._fresh_loop()
             self._read_mail()
             try:
                 self._retire(loop)

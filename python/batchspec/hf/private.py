@@ -61,5 +61,5 @@ def has_hub_kernel(module: Any) -> bool:
 
 
 def is_idle_hook(hook: Any) -> bool:
-    """One forward with `output_hidden_states` leaves these for good. They act only in another such."""
-    return getattr(hook, "__name__", "") == "output_capturing_hook"
+    """`output_hidden_states` and `enable_input_require_grads` leave these. They change no value."""
+    return getattr(hook, "__name__", "") in ("output_capturing_hook", "make_inputs_require_grads")

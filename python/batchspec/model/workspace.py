@@ -18,6 +18,7 @@ class Workspace:
 
     failures: dict[str, str]  # of captures, by any of the decoder's workspaces
     required: bool = False
+    watched: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # by the engine that has it
     _graphs: dict[torch.device, Graphs] = field(default_factory=dict)
     _kept: dict[str, tuple[object, Any, Memory]] = field(default_factory=dict)
 
@@ -25,7 +26,14 @@ class Workspace:
     def graph_bytes(self) -> int:
         return sum(graphs.nbytes for graphs in self._graphs.values())
 
-    def graphs(self, device: torch.device) -> Graphs:
+    @property
+    def weights_moved(self) -> bool:
+        """Whether the graphs would read freed memory, as after `model.to` between two rounds."""
+        return any(weight.data_ptr() != address for weight, address in self.watched)
+
+    def graphs(self, device: torch.device, model: nn.Module | None = None) -> Graphs:
+        """Pass the model whose weights they are to read."""
+        self.watched += [(weight, weight.data_ptr()) for weight in (model.parameters() if model else ())]
         if device not in self._graphs:
             self._graphs[device] = Graphs(device, self.failures, self.required)
         return self._graphs[device]
