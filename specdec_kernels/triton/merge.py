@@ -117,7 +117,7 @@ def finish_attention(
         later = ()
         for ahead in tl.static_range(1, _AHEAD + 1):
             exists = done + ahead <= further
-            later += (_sums(totals, scales, place + (done + ahead) * vectors, exists, PADDED_DV),)
+            later += (_sums(totals, scales, place + (done + ahead) * vectors, exists, PADDED_DV),)  # type: ignore
         tl.debug_barrier()  # or the assembler puts each load off until it is needed, to save registers
         for ahead in tl.static_range(_AHEAD):
             peak, mass, fade, later_fade = merge_scales(peak, mass, later[ahead][0], later[ahead][1])

@@ -65,7 +65,9 @@ class RaggedCache(KVCache):
     def batch(self, feeds: dict[Row, list[int]], wanted: Sequence[int] = ()) -> Batch:
         """One forward that appends the feeds, and scores the last `wanted[i]` tokens of each."""
         self._allocate({row: self.num_cached(row) + len(feed) for row, feed in feeds.items()})
-        spans, ids, positions = [], [], []
+        spans: list[Span] = []
+        ids: list[int] = []
+        positions: list[int] = []
         for row, feed in feeds.items():
             spans.append(span := Span(row, self.num_cached(row), len(feed), len(ids)))
             ids += feed

@@ -29,6 +29,8 @@ class CostCurve:
         warms_up: each size's first forward is slow, as where kernels are compiled and graphs captured.
     """
 
+    _covariance: Array
+
     def __init__(self, shapes: Array, local: Array, level: float, drift: float, warms_up: bool) -> None:
         self._shapes, self._local = shapes, local + level**2
         self._start([])
@@ -99,7 +101,7 @@ class CostCurve:
             weights = np.exp((misfit.min() - misfit) / (2 * (2 * _NOISE) ** 2))
         self._mean: Array = np.average(self._shapes, 0, weights)
         apart = self._shapes - self._mean
-        self._covariance: Array = self._local + apart.T * (weights / weights.sum()) @ apart
+        self._covariance = self._local + apart.T * (weights / weights.sum()) @ apart
 
     def _update(self, tokens: float, cost: float) -> None:
         at = int(_nearest(tokens))
