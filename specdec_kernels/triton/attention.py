@@ -6,7 +6,7 @@ launch, in `merge.py`, writes the pages and the output.
 
 A token's bits depend on its own row alone. Splits and key tiles start at multiples of their size, one loop
 body serves them all, a tile or split that a token cannot see leaves its sums untouched, splits are merged in
-order whichever launch does it, and no count is compiled into the kernels.
+order whichever launch does it, and no count is compiled into the kernel that sums.
 """
 
 import functools
@@ -290,7 +290,7 @@ def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: to
     """Hopper's half-precision tiles were timed on an H200. The others are sized to fit without spills."""
     size = max(padded_dim, padded_value_dim)
     if dtype == torch.float32 or size > 256:
-        return Tile(16, padded_value_dim, 16, warps=4, stages=2 if size <= 256 else 1)
+        return Tile(16, padded_value_dim, 16, warps=4 if size <= 128 else 8, stages=2 if size <= 256 else 1)
     hopper = architecture(device) == "cuda:90"
     if size > 128:
         return Tile(32, padded_value_dim, 32, warps=4, stages=3 if hopper else 2)
@@ -331,7 +331,8 @@ def attend(
     # Both bound the blocks of any table.
     programs = min(rows * -(-most_new_tokens * group // tile.rows), tokens * group // tile.rows + rows)
     splits = -(-(width - 3) * page_size // SPLIT)
-    apart = splits > 1 and splits * tokens * query_heads * padded_value_dim * 4 <= _MOST_SCRATCH
+    # A call with thousands of tokens fills the GPU as it is, however few its splits.
+    apart = splits > 1 and max(splits, 8) * tokens * query_heads * padded_value_dim * 4 <= _MOST_SCRATCH
     if apart:
         enough = _PROGRAMS_PER_PROCESSOR * _processors(query.device) // heads
         programs = max(programs, min(programs * splits, enough))
@@ -344,15 +345,18 @@ def attend(
     sizes = unit, heads, group, page_size, SPLIT, causal, dim, value_dim, padded_dim, padded_value_dim
     # Four elements to a thread. The interpreter's time goes by programs, and no bit depends on this.
     vectors = 32 if architecture(query.device) == "interpreter" else max(512 // padded_value_dim, 1)
+    # Without fusion, or the compiler could fuse for some places in a tile and not for others.
+    options: dict[str, int] = {"enable_fp_fusion": False}
+    if architecture(query.device).startswith("cuda"):
+        options["maxnreg"] = 255  # left to choose, the assembler spills to fit more programs on a processor
     with torch.cuda.device_of(query):
-        # Without fusion, or the compiler could fuse for some places in a tile and not for others.
         _attention_kernel[(max(programs, 1) * heads,)](
             *(query, *shared, *counts, scale, softcap or None, *strides, *sizes, tile.rows, tile.step),
             num_warps=tile.warps,
             num_stages=tile.stages,
-            enable_fp_fusion=False,
+            **options,
         )
         finish_attention[(triton.cdiv(tokens * query_heads, vectors),)](
-            out, sinks, *shared, *counts, *strides[2:], *sizes, vectors, num_warps=4, enable_fp_fusion=False
+            out, sinks, *shared, *counts, *strides[2:], *sizes, vectors, num_warps=4, **options
         )
     return out

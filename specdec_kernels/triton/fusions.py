@@ -166,8 +166,9 @@ def _rotate(
     out += (tl.program_id(0).to(tl.int64) * HEADS + head) * D
     inside = (head < HEADS) & (column < HALF)
     low, high = _load(x + column, inside), _load(x + HALF + column, inside)
-    low_cos, high_cos = _load(cos + column, column < HALF), _load(cos + HALF + column, column < HALF)
-    low_sin, high_sin = _load(sin + column, column < HALF), _load(sin + HALF + column, column < HALF)
+    angle = tl.broadcast_to(column, inside.shape)  # one line would be loaded narrowly, and then shared out
+    low_cos, high_cos = _load(cos + angle, inside), _load(cos + HALF + angle, inside)
+    low_sin, high_sin = _load(sin + angle, inside), _load(sin + HALF + angle, inside)
     new_low = _rounded(low * low_cos, dtype) - _rounded(high * low_sin, dtype)
     new_high = _rounded(high * high_cos, dtype) + _rounded(low * high_sin, dtype)
     tl.store(out + column, narrow(new_low, dtype), inside)

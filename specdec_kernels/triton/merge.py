@@ -65,7 +65,7 @@ def _copy(
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "rows", "width", "window", "apart", *_STRIDES],
+    do_not_specialize=["tokens", "rows", "width", "window", *_STRIDES],
     do_not_specialize_on_alignment=["table", "sinks"],
 )
 def finish_attention(
@@ -82,7 +82,7 @@ def finish_attention(
     rows: tl.int32,
     width: tl.int32,
     window: tl.int32,
-    apart: tl.int32,
+    APART: tl.constexpr,  # without it there is no loop, and a prefill gets many programs on a processor
     key_token_stride: tl.int64,
     key_head_stride: tl.int64,
     value_token_stride: tl.int64,
@@ -107,21 +107,23 @@ def finish_attention(
     first, new, cached = tl.load(entry, owned, 0), tl.load(entry + 1, owned, 0), tl.load(entry + 2, owned, 0)
     position = cached + token.to(tl.int32) - first
 
-    split = tl.where(apart != 0, tl.maximum(position - window + 1, 0) // SPLIT, 0)
-    last = tl.where(apart != 0, (position if CAUSAL else cached + new - 1) // SPLIT, 0)
-    further, vectors = tl.where(owned, last - split, 0), tokens.to(tl.int64) * (HEADS * GROUP)
-    place = split * vectors + vector
+    place, vectors = vector, tokens.to(tl.int64) * (HEADS * GROUP)
+    if APART:
+        split = tl.maximum(position - window + 1, 0) // SPLIT
+        further = tl.where(owned, (position if CAUSAL else cached + new - 1) // SPLIT - split, 0)
+        place += split * vectors
     peak, mass, total = _sums(totals, scales, place, owned, PADDED_DV)
-    for turn in steps(0, tl.cdiv(tl.max(further), _AHEAD)):
-        done = turn * _AHEAD
-        later = ()
-        for ahead in tl.static_range(1, _AHEAD + 1):
-            exists = done + ahead <= further
-            later += (_sums(totals, scales, place + (done + ahead) * vectors, exists, PADDED_DV),)  # type: ignore
-        tl.debug_barrier()  # or the assembler puts each load off until it is needed, to save registers
-        for ahead in tl.static_range(_AHEAD):
-            peak, mass, fade, later_fade = merge_scales(peak, mass, later[ahead][0], later[ahead][1])
-            total = merge_totals(total, fade, later[ahead][2], later_fade)
+    if APART:
+        for turn in steps(0, tl.cdiv(tl.max(further), _AHEAD)):
+            done = turn * _AHEAD
+            later = ()
+            for ahead in tl.static_range(1, _AHEAD + 1):
+                exists = done + ahead <= further
+                later += (_sums(totals, scales, place + (done + ahead) * vectors, exists, PADDED_DV),)  # type: ignore
+            tl.debug_barrier()  # or the assembler puts each load off until it is needed, to save registers
+            for ahead in tl.static_range(_AHEAD):
+                peak, mass, fade, later_fade = merge_scales(peak, mass, later[ahead][0], later[ahead][1])
+                total = merge_totals(total, fade, later[ahead][2], later_fade)
     if sinks is not None:
         mass += tl.exp2(tl.load(sinks + query_head) * LOG2_E - peak)
     # A split that a token cannot see may turn -0 into 0, so that is done for all.

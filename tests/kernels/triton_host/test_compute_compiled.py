@@ -52,7 +52,7 @@ def matrix_instructions(kernel):
 
 @each_target
 def test_attention_of_a_common_model_uses_wide_accesses_and_matrix_units(compiled, target):
-    kernel, finish = compiled(target, launch_attention, torch.bfloat16, (32, 8, 128, 128))
+    kernel, finish = compiled(target, launch_attention, torch.bfloat16, (32, 8, 128, 128), pages=8)
     assert_fits(kernel, target)
     assert_fits(finish, target)
     assert kernel.wide_loads and kernel.wide_stores
@@ -74,11 +74,11 @@ def test_attention_with_large_heads_a_soft_cap_and_sinks_fits(compiled, target, 
     assert not re.search("TF32|xf32", kernel.assembly)
 
 
-def test_attention_is_the_same_two_kernels_for_any_batch(compiled):
+def test_attention_sums_in_one_kernel_for_any_batch(compiled):
     batches = [{}, {"tokens": 1, "rows": 1, "pages": 1, "window": 1}, {"tokens": 32, "rows": 16, "pages": 13}]
     batches += [{"tokens": 2049, "window": 4096}, {"offset": 1}, {"tokens": 2049, "pages": 99}]
     launch = "sm_90", launch_attention, torch.bfloat16, (32, 8, 128, 128)
-    assert len({kernel.hash for batch in batches for kernel in compiled(*launch, **batch)}) == 2
+    assert len({compiled(*launch, **batch)[0].hash for batch in batches}) == 1
 
 
 def test_one_long_prefill_does_not_inflate_the_grid_of_every_row(compiled):
