@@ -73,7 +73,7 @@ def test_the_drafts_cache_holds_what_a_fresh_one_would(mode):
         return [oracle(draft(), [row.tokens], max_new_tokens=n)[0] if n else [] for row, n in pairs]
 
     def rounds(drafter):
-        updates = make(drafter=drafter, **mode).stream(PROMPTS, max_new_tokens=10)
+        updates = make(drafter=drafter, draft_quantization=None, **mode).stream(PROMPTS, max_new_tokens=10)
         return [(update.index, update.token_ids) for update in updates]
 
     assert rounds(draft()) == rounds(Calling(from_scratch))

@@ -219,7 +219,7 @@ def test_only_the_row_with_a_history_processor_goes_step_by_step(monkeypatch):
     seen, original = set(), Sampler._commit_stepwise
 
     def spy(self, rows, *args, **kwargs):
-        seen.update(row.index for row in rows)
+        seen.update(row.index for row in rows.values())
         return original(self, rows, *args, **kwargs)
 
     monkeypatch.setattr(Sampler, "_commit_stepwise", spy)

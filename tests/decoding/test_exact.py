@@ -311,7 +311,7 @@ def test_a_model_without_the_ragged_layout_is_refused():
 
 
 def test_a_missing_native_backend_is_refused(monkeypatch):
-    monkeypatch.setattr(backends, "_best", lambda family, device, check: backends.load("reference", family))
+    monkeypatch.setattr(backends, "_best", lambda family, *_, check: backends.load("reference", family))
     with pytest.raises(UnsupportedModelError, match="no native attention kernel works on cpu"):
         Decoder(models.target(), exact=True)
 

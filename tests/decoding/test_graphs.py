@@ -106,8 +106,10 @@ def test_recurrent_state_advances_once_however_often_a_step_runs(bench, family, 
     """LFM2's journal is too short for a token and 7 drafts, so some of its rounds are not replayed."""
     poison_new_memory(monkeypatch)
     k = 7 if family == "lfm2" else 3
-    decoder = bench.make(target(family), draft(family), num_draft_tokens=k)
-    eager = make(target(family), draft(family), num_draft_tokens=k, cuda_graphs=False)
+    decoder = bench.make(target(family), draft(family), num_draft_tokens=k, draft_quantization=None)
+    eager = make(
+        target(family), draft(family), num_draft_tokens=k, cuda_graphs=False, draft_quantization=None
+    )
     assert_stock(eager)
     for _ in range(2):
         bench.counts.clear()

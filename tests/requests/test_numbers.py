@@ -93,8 +93,18 @@ def spoil(value):
     return lambda ids, scores: scores.fill_(value) if ids.shape[1] == len(PROMPTS[1]) + 2 else scores
 
 
-@pytest.mark.parametrize("settings", [{}, SAMPLED, SAMPLED | {"top_p": 0.9, "min_p": 0.1}], ids=str)
-@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize(
+    ("settings", "value"),
+    [
+        ({}, -torch.inf),
+        *(
+            (SAMPLED | more, x)
+            for more in ({}, {"top_p": 0.9, "min_p": 0.1})
+            for x in (torch.nan, -torch.inf)
+        ),
+    ],
+    ids=str,
+)
 def test_a_row_without_a_token_is_an_error_of_its_own(settings, value):
     decoder, settings = make(), settings | {"max_new_tokens": 4, "logprobs": True}
     rows = [PROMPTS[0], Request(PROMPTS[1], logits_processor=[spoil(value)]), PROMPTS[2]]
@@ -112,13 +122,15 @@ def test_a_row_without_a_token_is_an_error_of_its_own(settings, value):
     assert "NaN" in results[1].error and results[0].error is None
 
 
-@pytest.mark.parametrize("settings", [{}, SAMPLED, {"stopping_criteria": [lambda *_: False]}], ids=list)
-def test_a_model_that_gives_nan_is_an_error_through_the_hook_too(settings):
+@pytest.mark.parametrize("callbacks", [{}, {"stopping_criteria": [lambda *_: False]}], ids=list)
+def test_through_the_hook_sampling_from_nan_is_an_error_and_greedy_search_is_stocks(callbacks):
     model = build()
     decoder = make(model, None)
     model.get_input_embeddings().weight.data[1] = torch.nan
+    inputs = left_padded([[3, 4], [5, 1]]) | callbacks | {"max_new_tokens": 2}
     with pytest.raises(ValueError, match="prompt 1: no token"):
-        model.generate(**left_padded([[3, 4], [5, 1]]), **settings, max_new_tokens=2, custom_generate=decoder)
+        model.generate(**inputs, **SAMPLED, custom_generate=decoder)
+    assert torch.equal(model.generate(**inputs, custom_generate=decoder), model.generate(**inputs))
 
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-45, 1e-38, 2e-20])

@@ -40,7 +40,7 @@ def replayable(rules: list[Rule]) -> bool:
 def choice(rules: list[Rule], size: int, width: int, backend: str, exact: bool) -> Step:
     """From `[size * width, V]` logits, and any bits of allowed tokens, to `[size * width]` tokens.
 
-    A token is -1 where the scores have a NaN, or nothing above -inf. Rows past the rules are padding.
+    A token is -1 where all are banned, or a sampled row has a NaN. Rows past the rules are padding.
     """
     members: dict[Warpers, list[int]] = defaultdict(list)
     keys, greedy = np.zeros((size, width), dtype=np.int64), np.ones((size, width), dtype=np.int64)
@@ -90,9 +90,9 @@ def mask(scores: Tensor, bits: Tensor) -> Tensor:
 
 
 def checked(scores: Tensor, tokens: Tensor) -> Tensor:
-    """-1 in place of a token that won only because it is NaN, or is the first of all that are banned."""
+    """-1 in place of a token that won only as the first of all that are banned."""
     won = scores.gather(-1, tokens.clamp(0, scores.shape[-1] - 1)[..., None])[..., 0]
-    return torch.where(won > -torch.inf, tokens, -1)
+    return torch.where(won != -torch.inf, tokens, -1)
 
 
 def arithmetic(exact: bool) -> AbstractContextManager[object]:
