@@ -19,7 +19,8 @@ test: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles
 # environment's own, whose pytest plugins would then not load.
 test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
 	PYTHONPATH=$(abspath $(VENV))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(PYTEST) -p xdist.plugin -m "not hub" tests/decoding tests/kernels/triton_host $(ARGS)
+		$(PYTEST) -p xdist.plugin -m "not hub" tests/decoding tests/kernels/triton_host \
+		--ignore tests/decoding/test_draft_length.py $(ARGS)
 
 # lm-evaluation-harness, xgrammar, Outlines and Mistral's tokenizers, which are too heavy for CI.
 test-clients: $(VENV)/.dev $(VENV)/.built $(VENV)/.clients

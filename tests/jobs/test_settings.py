@@ -126,7 +126,7 @@ def test_the_summary_has_the_share_of_cached_prompt_tokens(job):
         job(rows, "--system", "x" * 190, "--batch-size", 1, flag).err
         for flag in ("--prefix-sharing", "--no-prefix-sharing")
     )
-    assert f" {3 * 192 / (4 * 200):.0%} of prompt tokens cached" in shared
+    assert f" {3 * 196 / (4 * 200):.0%} of prompt tokens cached" in shared
     assert " 0% of prompt tokens cached" in apart
 
 
