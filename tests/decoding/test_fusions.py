@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.ragged import RaggedCache
-from batchspec.model import merged, source
+from batchspec.model import builder, merged
 from batchspec.model.clone import clone
 from batchspec.model.fusions import fuse
 from bench.stand_in import graphs_on_cpu
@@ -105,7 +105,7 @@ def test_graphs_get_the_kernels_and_only_a_draft_is_merged(layout, monkeypatch):
     monkeypatch.setattr(
         merged._Merged, "__init__", lambda *args: copied.append(args[1][0].weight) or merge(*args)
     )
-    monkeypatch.setattr(source, "has_fused_kernels", lambda *_: True)  # a CPU then gets their references
+    monkeypatch.setattr(builder, "has_fused_kernels", lambda *_: True)  # a CPU then gets their references
     right = draft.model.layers[0].mlp.up_proj.weight
     with graphs_on_cpu(), torch.no_grad():
         right.neg_()
