@@ -96,7 +96,9 @@ def main(argv: list[str] | None = None) -> None:
     with counting_replays(counts, device):
         for layout in ("ragged", "aligned"):
             for graphs in (False, True):
-                decoder = Decoder(*models, layout=layout, cuda_graphs=graphs, **common)
+                decoder = Decoder(
+                    *models, layout=layout, cuda_graphs=graphs, draft_quantization=None, **common
+                )
                 figures = steady_round(decoder, counts, args.batch_size).values()
                 print("", layout, "yes" if graphs else "no", *(f"{n:,}" for n in figures), "", sep=" | ")
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.ragged import RaggedCache
-from batchspec.model import builder, merged
+from batchspec.model import builder, merged, source
 from batchspec.model.clone import clone
 from batchspec.model.fusions import fuse
 from bench.stand_in import graphs_on_cpu
