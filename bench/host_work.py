@@ -100,7 +100,11 @@ def main(argv: list[str] | None = None) -> None:
                     *models, layout=layout, cuda_graphs=graphs, draft_quantization=None, **common
                 )
                 figures = steady_round(decoder, counts, args.batch_size).values()
-                print("", layout, "yes" if graphs else "no", *(f"{n:,}" for n in figures), "", sep=" | ")
+                print(
+                    "| "
+                    + " | ".join([layout, "yes" if graphs else "no", *(f"{n:,}" for n in figures)])
+                    + " |"
+                )
 
 
 if __name__ == "__main__":
