@@ -100,11 +100,8 @@ def main(argv: list[str] | None = None) -> None:
                     *models, layout=layout, cuda_graphs=graphs, draft_quantization=None, **common
                 )
                 figures = steady_round(decoder, counts, args.batch_size).values()
-                print(
-                    "| "
-                    + " | ".join([layout, "yes" if graphs else "no", *(f"{n:,}" for n in figures)])
-                    + " |"
-                )
+                cells = [layout, "yes" if graphs else "no", *(f"{n:,}" for n in figures)]
+                print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
