@@ -56,7 +56,6 @@ class Cluster:
 
     def answer(self, rows: Iterator[Row], emit: Callable[[Record], None], num_rows: int | None) -> None:
         import pyarrow
-
         import ray
 
         size = min(self._task_size, -(-num_rows // self._workers)) if num_rows else self._task_size
