@@ -56,13 +56,13 @@ QUICK_PLAN = ["8 generate eqspec-4 exspec-4 ragged-0 ragged-4 default exact", "1
 
 
 @torch.no_grad()
-def scripted_model(shape: str, successors: torch.Tensor) -> Any:
+def scripted_model(shape: tuple[int, ...], successors: torch.Tensor) -> Any:
     """A model whose greedy token after t is `successors[t]`, a permutation.
 
     The embeddings are so large that the layers barely turn the residual stream, and the head's row for t's
     successor is t's embedding. That logit leads by many times bf16's rounding, whatever the batch's shape.
     """
-    config = Qwen3Config(**dict(zip(FIELDS, SHAPES[shape], strict=True)), tie_word_embeddings=False)
+    config = Qwen3Config(**dict(zip(FIELDS, shape, strict=True)), tie_word_embeddings=False)
     with successors.device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     embeddings = model.get_input_embeddings().weight
@@ -71,9 +71,9 @@ def scripted_model(shape: str, successors: torch.Tensor) -> Any:
     return model
 
 
-def scripted_models(target: str, draft: str, agreement: float, device: str) -> Models:
+def scripted_models(target: tuple[int, ...], draft: tuple[int, ...], agreement: float, device: str) -> Models:
     torch.manual_seed(0)
-    successors = torch.arange(SHAPES[target][0]).roll(-1)
+    successors = torch.arange(target[0]).roll(-1)
     wrong = torch.rand(len(successors)) >= agreement
     guesses = successors.clone()
     guesses[wrong] = successors[wrong].roll(1)
@@ -155,7 +155,7 @@ def main(argv: list[str] | None = None) -> int:
     # Twice the batch gives EXSPEC a pool to choose from.
     groups = {size: results.group(prompts=2 * size if size > 1 else 1, batch_size=size) for size, _ in plan}
     try:
-        models = scripted_models(target, draft, args.agreement, device)
+        models = scripted_models(SHAPES[target], SHAPES[draft], args.agreement, device)
         for batch_size, names in plan:
             group = groups[batch_size]
             prompts = random_prompts(group["prompts"], longest, vocab_size)

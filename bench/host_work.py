@@ -1,6 +1,7 @@
 """What the host issues in one steady round, with graphs and without: `python -m bench.host_work`.
 
 The models have the depths of Qwen3-8B and Qwen3-0.6B and are tiny otherwise, since only ops are counted.
+The draft is right three times in four, so the aligned layout has rows to move.
 Without a GPU the graphs are those of `bench.stand_in`, and pinning an upload is counted as if it were done.
 """
 
@@ -16,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, Qwen3Config
 
-from batchspec import Decoder
+from batchspec import Decoder, Engine
 from batchspec.model.capture import CAPTURES
+from bench.gpu_profile import scripted_models
 from bench.stand_in import graphs_on_cpu
 
 KINDS = ("ops", "replays", "uploads", "downloads")
@@ -61,6 +62,13 @@ def counting_replays(counts: Counter[str], device: str) -> Iterator[None]:
             yield
 
 
+def one_round(engine: Engine, counts: Counter[str], device: str) -> Counter[str]:
+    counts.clear()
+    with _Downloads(counts), _Ops(counts, device == "cuda"):
+        engine.step()
+    return counts.copy()
+
+
 def steady_round(decoder: Decoder, counts: Counter[str], rows: int, **settings: Any) -> dict[str, int]:
     """The medians over five rounds that admit no row and capture nothing."""
     rounds: list[Counter[str]] = []
@@ -68,19 +76,11 @@ def steady_round(decoder: Decoder, counts: Counter[str], rows: int, **settings: 
         for row in range(rows):
             engine.add(list(range(3 + row, 13 + 2 * row)))
         for number in range(20):
-            counts.clear()
-            with _Downloads(counts), _Ops(counts, decoder.target.device.type == "cuda"):
-                engine.step()
-            rounds += [counts.copy()] if number > 1 and not counts["captures"] else []
+            work = one_round(engine, counts, decoder.target.device.type)
+            rounds += [work] if number > 1 and not work["captures"] else []
             if len(rounds) == 5:
                 break
     return {kind: statistics.median_high(one[kind] for one in rounds) for kind in KINDS}
-
-
-def _model(layers: int, device: str) -> Any:
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = Qwen3Config(vocab_size=64, num_hidden_layers=layers, head_dim=16, **sizes)
-    return AutoModelForCausalLM.from_config(config).to(device).eval()
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -90,14 +90,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--num-draft-tokens", type=int, default=4)
     args = parser.parse_args(argv)
     device, counts = "cuda" if torch.cuda.is_available() else "cpu", Counter[str]()
-    models = [_model(layers, device) for layers in args.layers]
+    models = scripted_models(*((512, 128, 32, layers, 2, 1, 16) for layers in args.layers), 0.75, device)
     common = {"batch_size": args.batch_size, "num_draft_tokens": args.num_draft_tokens}
     print("| Layout | Graphs | Host ops | Replays | Uploads | Downloads |", "|---" * 6 + "|", sep="\n")
     with counting_replays(counts, device):
         for layout in ("ragged", "aligned"):
             for graphs in (False, True):
                 decoder = Decoder(
-                    *models, layout=layout, cuda_graphs=graphs, draft_quantization=None, **common
+                    models.target,
+                    models.draft,
+                    layout=layout,
+                    cuda_graphs=graphs,
+                    draft_quantization=None,
+                    **common,
                 )
                 figures = steady_round(decoder, counts, args.batch_size).values()
                 cells = [layout, "yes" if graphs else "no", *(f"{n:,}" for n in figures)]

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from batchspec import loading
+from batchspec.cache.meter import Meter
 from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import as_head
 from batchspec.drafters.heads.source import HeadSource
@@ -22,14 +23,15 @@ from batchspec.engine.loop import Loop
 from batchspec.engine.sampler import Sampler
 from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
 from batchspec.engine.tally import FixedLength, LengthPolicy
+from batchspec.model.facts import ModelFacts
 from batchspec.model.quantized import QuantizedModel
 from batchspec.model.source import Model
 from batchspec.model.survey import unwrap
 from batchspec.model.workspace import Workspace
 from batchspec.options import Options
-from batchspec.stats import Meter, Stats
+from batchspec.stats import Stats
 
-OpenProposer = Callable[[Workspace, Meter, Sampler], Proposer]
+OpenProposer = Callable[[ModelFacts, Workspace, Meter, Sampler], Proposer]  # the facts are the target's
 
 
 class Assembly:
@@ -38,7 +40,7 @@ class Assembly:
         self._quantization = None if options.num_draft_tokens == 0 else options.draft_quantization
         head, layout = as_head(draft, unwrap(target)), "ragged" if options.compile else options.layout
         taps = head.taps if head and options.num_draft_tokens else ()
-        self.target = self._model("target", target, layout, options.exact, taps)
+        self.target = self._model(Model, "target", target, layout, options.exact, taps)
         self.draft: Model | None = None
         self._open_proposer, cost = self._proposer(head or draft, tokenizer)
         self.lengths: LengthPolicy
@@ -46,7 +48,7 @@ class Assembly:
             self._open_proposer, self.lengths = _nothing, FixedLength(0)
         elif options.num_draft_tokens != "auto":
             self.lengths = FixedLength(int(options.num_draft_tokens))
-        elif (getattr(self.target.module, "tp_size", None) or 1) > 1:
+        elif self.target.is_tensor_parallel:
             raise ValueError(
                 "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
             )
@@ -55,12 +57,12 @@ class Assembly:
         self._graph_failures: dict[str, str] = {}
         self._idle: deque[Workspace] = deque(maxlen=1)
 
-    def scheduler(self) -> Scheduler:
+    def scheduler(self, facts: ModelFacts) -> Scheduler:
         size, sort = self._options.batch_size, self._options.sort_by_length
         if self._options.schedule == "eqspec":
             return EqSpec(size, size, sort)
         # Rows that wait for others of their length gain nothing in the ragged layout.
-        default = 2 * size if self.target.why_not_ragged(self.target.facts()) else size
+        default = 2 * size if self.target.why_not_ragged(facts) else size
         return ExSpec(size, self._options.window or default, sort)
 
     def open(self, stats: Stats) -> Loop:
@@ -68,11 +70,12 @@ class Assembly:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(self._graph_failures, required=self._options.cuda_graphs is True)
-        meter = Meter(self.target.facts().device, stats)
-        cache, runner = self.target.open(workspace, meter)
+        facts = self.target.facts()
+        meter = Meter(facts.device, workspace.queue, stats)
+        cache, runner = self.target.open(facts, workspace, meter)
         sampler = Sampler(runner.graphs, self._options.backend, self._options.exact)
         forcing = Forcing.for_cache(cache, enabled=self._options.num_draft_tokens != 0)
-        proposer = self._open_proposer(workspace, meter, sampler)
+        proposer = self._open_proposer(facts, workspace, meter, sampler)
         return Loop(cache, runner, proposer, sampler, forcing, meter, workspace)
 
     def put_back(self, loop: Loop) -> None:
@@ -91,24 +94,13 @@ class Assembly:
             cost = cost._replace(share=max(cost.share, modules[0] / modules[1]))
         return DraftLength(cost, device)
 
-    def _model(self, name: str, source: Any, layout: str, exact: bool, taps: tuple[int, ...] = ()) -> Model:
+    def _model(
+        self, kind: Any, name: str, source: Any, layout: str, exact: bool = False, taps: tuple[int, ...] = ()
+    ) -> Model:
         given = self._options
-        kind: Callable[..., Model] = Model
-        if name == "draft" and self._quantization:
-            required = self._quantization == "int8"
-            if required or unwrap(source) is not self.target.module:  # a copy of the target would be large
-                kind = functools.partial(QuantizedModel, required=required)
-        return kind(
-            name,
-            source,
-            layout,
-            given.backend,
-            exact,
-            given.compile,
-            given.cuda_graphs,
-            given.prefix_sharing,
-            taps=taps,
-        )
+        shared = given.compile, given.cuda_graphs, given.prefix_sharing
+        model: Model = kind(name, source, layout, given.backend, exact, *shared, taps)
+        return model
 
     def _proposer(self, draft: Any, tokenizer: Any) -> tuple[OpenProposer, DraftCost]:
         if draft is None:
@@ -129,14 +121,17 @@ class Assembly:
 
         # A draft's rounding cannot reach the output, so it needs neither `exact` nor the target's layout.
         layout, target = "aligned" if self._options.layout == "aligned" else "auto", self.target
-        model = self.draft = self._model("draft", draft, layout, exact=False)
+        required = self._quantization == "int8"
+        # A copy of the target would be large.
+        rounds = required or (self._quantization and unwrap(draft) is not target.module)
+        kind = functools.partial(QuantizedModel, required=required) if rounds else Model
+        model = self.draft = self._model(kind, "draft", draft, layout)
         if difference := loading.tokenizer_difference(target.module, model.module, tokenizer):
             warnings.warn(f"few drafts will be accepted: {difference}", stacklevel=4)
 
-        def open_model(workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
-            return ModelProposer(
-                *model.open(workspace, meter), sampler.guess, sampler.foregone, target.facts().vocab_size
-            )
+        def open_model(facts: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
+            cache, runner = model.open(model.facts(), workspace, meter)
+            return ModelProposer(cache, runner, sampler.guess, sampler.foregone, facts.vocab_size)
 
         share = model.module.num_parameters() / target.module.num_parameters()
         if isinstance(model, QuantizedModel) and not model.why_not_int8():

@@ -160,7 +160,7 @@ class Decoder:
 
     def engine(self, **settings: Any) -> Engine:
         """An engine that takes requests at any time. The settings are the defaults of its requests."""
-        return self._engine(self._reader(settings))
+        return self._engine(settings)
 
     def release_memory(self) -> None:
         """Drop the graphs and pages that are kept between calls. The next call makes them again."""
@@ -192,10 +192,7 @@ class Decoder:
         self, prompts: list[Any], settings: dict[str, Any], steps: Lockstep | None, progress: bool = False
     ) -> Generator[list[Sequence], None, None]:
         """The rows of all the prompts, before the first round and after each."""
-        read = self._reader(settings)
-        if isinstance(read.seeds, list | tuple) and len(read.seeds) != len(prompts):
-            raise ValueError(f"seed has {len(read.seeds)} entries for {len(prompts)} prompts")
-        with self._engine(read, steps) as engine:
+        with self._engine(settings, steps, len(prompts)) as engine:
             yield (rows := [row for prompt in prompts for row in engine._add(prompt, {})])
             with _bar(engine, prompts, progress):
                 while engine.num_unfinished:
@@ -203,12 +200,16 @@ class Decoder:
                         _checked(row)
                     yield rows
 
-    def _reader(self, settings: dict[str, Any]) -> Reader:
-        return Reader(self._intake, self._parts.target.facts(), self.target.generation_config, settings)
-
-    def _engine(self, read: Reader, steps: Lockstep | None = None) -> Engine:
-        parts, claim = self._parts, self._budget.claim(self._parts.target.facts().device)
-        loops, scheduler = (steps.steering(parts), AllAtOnce()) if steps else (parts, parts.scheduler())
+    def _engine(
+        self, settings: dict[str, Any], steps: Lockstep | None = None, count: int | None = None
+    ) -> Engine:
+        """`count` is that of the prompts, where it is known."""
+        parts, facts = self._parts, self._parts.target.facts()
+        read = Reader(self._intake, facts, self.target.generation_config, settings)
+        if count is not None and isinstance(read.seeds, list | tuple) and len(read.seeds) != count:
+            raise ValueError(f"seed has {len(read.seeds)} entries for {count} prompts")
+        loops, scheduler = (steps.steering(parts), AllAtOnce()) if steps else (parts, parts.scheduler(facts))
+        claim = self._budget.claim(facts.device)
         engine = Engine(loops, scheduler, parts.lengths, claim, read, Updates(self._tokenizer))
         self.stats = engine.stats
         return engine

@@ -15,10 +15,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from batchspec import Request, UnsupportedModelError
-from batchspec.cache import memory
+from batchspec.cache import memory, ragged
 from batchspec.model.capture import CAPTURES, CudaCapture
 from batchspec.model.graphs import Graphs, Step
-from bench.host_work import counting_replays, steady_round
+from bench.host_work import counting_replays, one_round, steady_round
 from bench.stand_in import StandIn
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
 from tests.decoding.support import (
@@ -138,14 +138,14 @@ def test_exact_output_is_the_same_with_graphs_and_without(bench):
 def test_a_steady_round_issues_few_ops_and_waits_once(bench, layout, settings):
     decoder = bench.make(layout=layout, num_draft_tokens=8, batch_size=4)
     work = steady_round(decoder, bench.counts, 4, **settings)
-    assert work["ops"] <= 100 and (work["replays"], work["downloads"]) == (8 + 2, 1)
+    assert work["ops"] <= 100 and (work["replays"], work["uploads"], work["downloads"]) == (8 + 2, 1, 1)
 
 
 @every_layout
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}], ids=bool)
 def test_a_round_without_graphs_waits_once_too(bench, layout, settings):
     work = steady_round(bench.make(layout=layout, cuda_graphs=False), bench.counts, 3, **settings)
-    assert work["ops"] > 100 and (work["replays"], work["downloads"]) == (0, 1)
+    assert work["ops"] > 100 and (work["replays"], work["uploads"], work["downloads"]) == (0, 1, 1)
 
 
 @every_layout
@@ -155,7 +155,51 @@ def test_the_round_that_admits_a_row_still_replays_for_the_others(bench, layout)
             engine.add(prompt)
             bench.counts.clear()
             engine.step()
-            assert bench.counts["replays"] == 2
+            assert bench.counts["replays"] == 2 + (layout == "ragged")  # which replays the prompt too
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": True}], ids=list)
+def test_prompts_replay_in_a_few_sizes_and_the_longest_run_eagerly(bench, options, monkeypatch):
+    poison_new_memory(monkeypatch)
+    monkeypatch.setattr(ragged, "_MOST_PADDED", 128)
+    decoder = bench.make(layout="ragged", batch_size=2, **options)
+    for seed, lengths in enumerate([(100, 20, 40, 70, 200), (90, 25, 50, 80, 180)]):
+        rows = prompts(lengths, seed=seed)
+        rows[3][:30] = rows[0][:30]
+        budgets = [2, 9, 2, 2, 2]  # so that the others are admitted one by one
+        requests = [Request(row, max_new_tokens=n) for row, n in zip(rows, budgets, strict=True)]
+        wanted = [row[:n] for row, n in zip(expected(target(), rows, max_new_tokens=9), budgets, strict=True)]
+        assert tokens(decoder.generate(requests)) == wanted
+        assert decoder.stats.num_cached_prompt_tokens == 30
+        (graphs,) = decoder._parts._idle[0]._graphs.values()
+        for name in ("target's prefill", "draft's prefill"):
+            assert {key[0][0] for key in graphs._owners[name].graphs} <= {64, 128}
+            assert graphs._owners[name].graphs
+
+
+def test_a_prompt_that_cannot_be_captured_leaves_the_rounds_their_graphs(bench, monkeypatch):
+    decoder, rows = bench.make(drafter=None, cuda_graphs="auto"), prompts([40, 3])
+    capture, turns = CAPTURES[bench.device].capture, itertools.count()
+    monkeypatch.setattr(
+        CAPTURES[bench.device], "capture", lambda *given: (capture if next(turns) else out_of_memory)(*given)
+    )
+    with pytest.warns(UserWarning, match="the target's prefill runs without CUDA graphs"):
+        assert_stock(decoder, rows, target())
+    assert bench.counts["replays"] == 2 * decoder.stats.rounds
+    monkeypatch.undo()
+
+
+@every_layout
+@pytest.mark.parametrize("drafter", [None, "ngram", "model"])
+def test_a_round_uploads_once_whatever_its_draft_and_its_moves(bench, layout, drafter):
+    decoder = bench.make(drafter=drafter, layout=layout, window=4)
+    with decoder.engine(max_new_tokens=20) as engine:
+        for prompt in PROMPTS[:4]:
+            engine.add(prompt * 2)
+        rounds = [one_round(engine, bench.counts, bench.device) for _ in range(18)]
+    assert decoder.stats.kv_bytes_moved or layout == "ragged"
+    steady = [work for work in rounds[1:] if work["replays"] and not work["captures"]]
+    assert {(work["uploads"], work["downloads"]) for work in steady} == {(1, 1)}
 
 
 @every_layout
@@ -260,9 +304,11 @@ def out_of_memory(self, work):
 )
 def test_a_bad_capture_costs_one_warning_and_no_token(bench, capture, cause, monkeypatch):
     monkeypatch.setattr(CAPTURES[bench.device], "capture", capture)
-    decoder = bench.make(cuda_graphs="auto")
+    decoder = bench.make(cuda_graphs="auto", batch_size=5)  # which graphs would pad to 6
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        plain = make(drafter=None, cuda_graphs=False)
+        assert tokens(decoder.generate(PROMPTS, **SAMPLED)) == tokens(plain.generate(PROMPTS, **SAMPLED))
         assert_stock(decoder, model=target())
         assert_stock(decoder, model=target())
     messages = [str(warning.message) for warning in caught if "graphs" in str(warning.message)]

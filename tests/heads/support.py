@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from batchspec import Decoder, load_draft
+from batchspec.cache.queue import now
 from batchspec.drafters.heads.proposer import HeadProposer
 from batchspec.drafters.proposer import Draft
 from batchspec.engine.sampler import Sampler
@@ -50,6 +51,7 @@ def recording(answers, logits=True):
     def scripted(proposer, rows, counts):
         seen.clear()
         real = propose(proposer, rows, counts)
+        real = real._replace(tokens=torch.as_tensor(now(real.tokens)))
         script, scores = torch.full_like(real.tokens, -1), iter(torch.cat(seen, 1) if seen else ())
         for i, (row, count) in enumerate(zip(rows, real.counts, strict=True)):
             assert (real.tokens[i, count:] == -1).all()

@@ -18,7 +18,7 @@ def test_a_head_obeys_the_grammar_and_reads_a_prompt_that_is_scored(case, monkey
     texts, amend = [], Forcing.amend
 
     def spy(self, rows, draft, cache):
-        for row, guesses, count in zip(rows, draft.tokens.tolist(), draft.counts, strict=True):
+        for row, guesses, count in zip(rows, draft.lists(), draft.counts, strict=True):
             texts.extend([tokenizer().decode((row.new_tokens + guesses[:count])[:11])] * bool(count))
         return amend(self, rows, draft, cache)
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from batchspec import Request
+from batchspec.drafters.proposer import Draft
 from batchspec.engine import choice, logprobs
 from batchspec.engine.sampler import Sampler
 from batchspec.engine.sequence import Sequence, Warpers
@@ -71,7 +72,7 @@ def test_sampling_takes_under_three_copies_and_no_more_for_a_larger_batch(steps,
         logits, draft = torch.randn(size, width, 4096).bfloat16(), torch.ones(size, width - 1).long()
         rows = [Sequence(i, [3], 1, 9, warpers=steps, seed=i, logprobs=[]) for i in range(size)]
         with Peak(logits) as seen:
-            Sampler(Eager(logits.device)).commit(rows, logits, draft)
+            Sampler(Eager(logits.device)).commit(rows, logits, Draft.of(draft.tolist()))
         return seen.nbytes / (4 * 4096)
 
     assert 1 < peak(size) < 3 * size * width

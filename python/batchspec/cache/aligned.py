@@ -37,7 +37,7 @@ class AlignedCache(KVCache):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._rectangle = Rectangle(self.heads, self.memory, self._cached, self.backend, self.meter.stats)
+        self._rectangle = Rectangle(self.heads, self.memory, self._cached, self.backend, self.meter)
 
     @property
     def token_bytes(self) -> int:
@@ -138,9 +138,8 @@ class AlignedCache(KVCache):
 
         shape = (size, room, width, len(window.columns)) if fixed else None
         scored = (len(feeds) if width else 0, width)
-        return Batch(
-            [spans[row] for row in feeds], plan, unpack, scored, size * width, shape, self.memory.version
-        )
+        ordered = [spans[row] for row in feeds]
+        return Batch(ordered, plan, unpack, scored, size * width, shape, self.memory.version, fixed)
 
     def _arrange(self, rows: list[Row], room: int, steady: bool) -> tuple[Window, bool]:
         """The window, and whether it is one of the few that padded forwards use."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.memory import Memory
-from batchspec.stats import Meter
+from batchspec.cache.meter import Meter
 
 STEADY = 16  # the most new tokens of a row in a forward that is padded for replay
 
@@ -59,6 +59,7 @@ class Batch:
     num_logits: int  # those and their padding
     shape: Hashable = None  # equal for padded batches that differ only in `plan`; None for the others
     addresses: object = None  # the `Memory.version` that `unpack` points into
+    steady: bool = False  # it is padded, and no row brings more than `STEADY` tokens
 
 
 @dataclass(eq=False)
@@ -74,6 +75,7 @@ class KVCache(ABC):
     def __post_init__(self) -> None:
         self.num_shared_tokens = 0  # that were taken from other rows
         self.shareable: Callable[[Row], int] = lambda row: row.max_length  # a proposer may lower this
+        self._queue = self.meter.queue  # forwards that read the memory may still wait in it
         self._cached: dict[Row, int] = {}
         self._live: Sequence[Row] = []
         self._spare_tokens = 0
@@ -84,7 +86,7 @@ class KVCache(ABC):
     def plan(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Iterator[Batch]:
         """The forwards that feed each row its uncached tokens, and then those places of the flat draft.
 
-        Run each before asking for the next. Only the last is scored: after a row's last token, or with
+        Queue each before asking for the next. Only the last is scored: after a row's last token, or with
         `every_position` from its last own token on. Logits past a row's draft are arbitrary.
         """
 
@@ -156,3 +158,13 @@ def resolve(ids: Tensor, draft: Tensor, vocab_size: int) -> Tensor:
 
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def padded_size(size: int, per_octave: int = 2) -> int:
+    step = max(1, power_of_two(size) // (2 * per_octave))
+    return -(-size // step) * step
+
+
+def few_sizes(tokens: int) -> int:
+    """For packed forwards under graphs. Padding is nearly free on a GPU."""
+    return max(8, padded_size(tokens))

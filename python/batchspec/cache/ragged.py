@@ -12,13 +12,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
-from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span, power_of_two, resolve
+from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span, padded_size, power_of_two, resolve
 from batchspec.cache.memory import Heads
 from batchspec.cache.pages import SIZE, Page, Pages, common_length
 from specdec_kernels import RaggedBatch
 
 _WORTH_SHARING = 8  # tokens. Fewer, such as a lone BOS, cost less to feed than to look for or wait for.
 _TABLE_WIDTH = 64  # pages of a row in a padded table, at least
+_MOST_PADDED = 1024  # tokens of a prefill. Past that, its arithmetic hides the host's work.
 
 
 class Packed(NamedTuple):
@@ -34,6 +35,7 @@ class Packed(NamedTuple):
 @dataclass(eq=False)
 class RaggedCache(KVCache):
     heads: list[Heads] = field(kw_only=True)  # each attention's keys, then its values
+    pads_prompts: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,17 +76,19 @@ class RaggedCache(KVCache):
             positions += range(span.position, span.position + span.length)
             self._cached[row] = span.position + span.length
         width, ends = max(wanted, default=0), [span.offset + span.length for span in spans]
-        picks = [end - max(n - j, 1) for end, n in zip(ends, wanted, strict=False) for j in range(width)] or [
-            0
-        ]
+        picks = [end - max(n - j, 1) for end, n in zip(ends, wanted, strict=False) for j in range(width)]
+        picks = picks or [len(ids) - 1]  # something to check a graph by
 
         longest, pages = max(map(len, feeds.values())), max(len(self._pages[row]) for row in feeds)
         sizes, bounds = (len(ids), len(picks), len(feeds)), (len(ids), longest, self._pool.total)
-        if steady := bool(self.pad) and longest <= STEADY:
-            assert self.pad
-            # Constant bounds stay out of a compiler's guards.
+        steady, prompt = longest <= STEADY, self.pads_prompts and not wanted and len(ids) <= _MOST_PADDED
+        if self.pad and steady:  # constant bounds stay out of a compiler's guards
             sizes, bounds = (self.pad(max(len(ids), len(picks))),) * 3, (0, STEADY, 0)
-            pages = max(_TABLE_WIDTH, power_of_two(pages))
+        elif prompt:
+            tokens = padded_size(_pages_for(len(ids)), per_octave=4) * SIZE
+            sizes, bounds = (tokens, 1, max(8, power_of_two(len(feeds)))), (0, tokens, 0)
+        steady = steady and bool(self.pad)
+        pages = max(_TABLE_WIDTH, power_of_two(pages)) if steady or prompt else pages
         parts = [sizes[0], sizes[0], sizes[1], sizes[2] * (3 + pages)]
         plan = np.zeros(sum(parts), dtype=np.int64)
         for start, values in zip(accumulate([0, *parts]), (ids, positions, picks), strict=False):
@@ -100,8 +104,8 @@ class RaggedCache(KVCache):
             batch = RaggedBatch(table.view(sizes[2], -1).int(), *bounds)
             return Packed(resolve(ids, draft, self.model.vocab_size), positions, picks, batch, tensors)
 
-        tensors, shape = self.memory.tensors, (sizes[0], pages) if steady else None
-        return Batch(spans, plan, unpack, (len(wanted), width), sizes[1], shape, self.memory.version)
+        tensors, shape = self.memory.tensors, (*sizes, pages) if steady or prompt else None
+        return Batch(spans, plan, unpack, (len(wanted), width), sizes[1], shape, self.memory.version, steady)
 
     def roll_back(self, rows: Sequence[Row]) -> None:
         super().roll_back(rows)
@@ -138,10 +142,13 @@ class RaggedCache(KVCache):
                 self._pool.release(self._pool.use(source))  # as recently used
                 self._allocate({row: index * SIZE + length})
                 if (number := pages[index].number) != source.number:
-                    for tensor in self.memory.tensors:
-                        tensor[number, :, :length] = tensor[source.number, :, :length]
+                    self._queue.put(self._copy_page, source.number, number, length)
             self._cached[row] = index * SIZE + length
             self.num_shared_tokens += self._cached[row] - cached
+
+    def _copy_page(self, source: int, number: int, length: int) -> None:
+        for tensor in self.memory.tensors:
+            tensor[number, :, :length] = tensor[source, :, :length]
 
     def _scored(self, rows: Sequence[Row], drafts: list[range], every_position: bool) -> Batch:
         feeds = {row: self._feed(row, draft) for row, draft in zip(rows, drafts, strict=True)}
@@ -206,6 +213,7 @@ class RaggedCache(KVCache):
             total = min(2 * (held + short), max(needed, min(needed + 2 * idle, spare)))
         if (total := max(total, held + short - idle)) <= held:
             return
+        self._queue.flush()
         if held:
             self.memory.add_rows(self.heads, total)
         else:

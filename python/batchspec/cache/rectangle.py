@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batchspec.cache.base import Row
 from batchspec.cache.memory import Heads, Memory
-from batchspec.stats import Stats
+from batchspec.cache.meter import Meter
 from specdec_kernels import gather_rows, realign
 
 
@@ -31,14 +31,18 @@ class Window(NamedTuple):
 
 
 class Rectangle:
-    """`[slots, H, columns, D]` buffers. All layers of one D, dtype and device lie side by side along H."""
+    """`[slots, H, columns, D]` buffers. All layers of one D, dtype and device lie side by side along H.
+
+    Places change at once, and the bytes follow in the queue.
+    """
 
     def __init__(
-        self, heads: Sequence[Heads], memory: Memory, cached: dict[Row, int], backend: str, stats: Stats
+        self, heads: Sequence[Heads], memory: Memory, cached: dict[Row, int], backend: str, meter: Meter
     ) -> None:
         self.places: dict[Row, _Place] = {}
         self.token_bytes = sum(part.token_bytes for part in heads)
-        self._memory, self._cached, self._backend, self._stats = memory, cached, backend, stats
+        self._memory, self._cached, self._backend = memory, cached, backend
+        self._queue, self._stats = meter.queue, meter.stats
         counts: dict[Heads, int] = defaultdict(int)
         self._shares: list[tuple[int, slice]] = []  # each layer's buffer and heads
         for part in heads:
@@ -51,6 +55,7 @@ class Rectangle:
         self._clean: tuple[range, range, int] | None = None  # a fixed window, and where its zeros begin
 
     def resize(self, slots: int, columns: int) -> None:
+        self._queue.flush()
         old = self._memory.tensors
         self._memory.allocate(self._kinds, slots, columns)
         for slot, (row, place) in enumerate(self.places.items()):
@@ -90,7 +95,7 @@ class Rectangle:
             self._padded = set()
         window = self._align(corner[0], room, columns, from_edge=True)
         for buffer in self._memory.tensors if window.end + room < reach else ():
-            buffer[:slots, :, window.end + room : reach].zero_()
+            self._queue.put(Tensor.zero_, buffer[:slots, :, window.end + room : reach])
         self._clean = (*corner, window.end + room)
         return window._replace(columns=corner[1])
 
@@ -115,16 +120,20 @@ class Rectangle:
 
         present, width = set(filter(None, rows)), end if from_edge else width
         moving = int(lengths.sum()) - staying
-        if moving or (lengths.min() < width and not self._padded >= present):
-            columns = np.arange(max(end, ends.max()))
-            keep = torch.from_numpy((columns < ends[:, None]) & (columns >= (ends - lengths)[:, None]))
-            kv = [buffer[slots.start : slots.stop, :, : len(columns)] for buffer in self._memory.tensors]
-            realign(kv, keep, self._backend, width=width, start=end - width)
+        if self._kinds and (moving or (lengths.min() < width and not self._padded >= present)):
+            kv = [buffer[slots.start : slots.stop, :, : max(end, *ends)] for buffer in self._memory.tensors]
+            edges = self._queue.send(np.stack([ends - lengths, ends])[..., None], kv[0].device)
+            self._queue.put(self._shift, kv, edges, width, end - width)
             self._stats.kv_bytes_moved += moving * self.token_bytes
         self._padded = present
         for row in present:
             self.places[row].start = end - self._cached.get(row, 0)
         return Window(slots, range(end - width, end + room), end, rows)
+
+    def _shift(self, kv: list[Tensor], edges: Tensor, width: int, start: int) -> None:
+        """`edges` is `[2, B, 1]`: the columns where each row begins and ends."""
+        begun, ended = torch.arange(kv[0].shape[2], device=edges.device) >= edges
+        realign(kv, begun ^ ended, self._backend, width=width, start=start)
 
     def _place(self, rows: list[Row]) -> None:
         taken = {place.slot for place in self.places.values()}
@@ -146,11 +155,12 @@ class Rectangle:
                         spans += [place.start, place.start + length]
         if spans:
             columns = slice(min(spans), max(spans))
-            gather_rows([buffer[:, :, columns] for buffer in self._memory.tensors], index, self._backend)
+            kv = [buffer[:, :, columns] for buffer in self._memory.tensors]
+            self._queue.put(gather_rows, kv, index, self._backend)
             self._stats.kv_bytes_moved += len(spans) // 2 * (max(spans) - min(spans)) * self.token_bytes
 
     def _copy(self, buffers: list[Tensor], source: _Place, place: _Place, length: int) -> None:
         for old, new in zip(buffers, self._memory.tensors, strict=False):
             tokens = old[source.slot, :, source.start : source.start + length]
-            new[place.slot, :, place.start : place.start + length] = tokens
+            self._queue.put(Tensor.copy_, new[place.slot, :, place.start : place.start + length], tokens)
         self._stats.kv_bytes_moved += length * self.token_bytes

@@ -69,9 +69,8 @@ class RecurrentCache(KVCache):
         self._row_bytes = sum(state.nbytes(self._depth) for state in self.states)
         self._stacks = Counter(self.states)  # like layers share two tensors, of states and of journals
         self._slots: dict[Row, int] = {}
-        self._applied: dict[
-            Row, int
-        ] = {}  # the tokens in a row's state. Its journal has the other cached ones.
+        # The tokens in a row's state. Its journal has the other cached ones.
+        self._applied: dict[Row, int] = {}
 
     def bytes_needed(self, rows: Sequence[Row]) -> int:
         return super().bytes_needed(rows) + len(rows) * self._row_bytes  # type: ignore[safe-super]
@@ -138,22 +137,25 @@ class RecurrentCache(KVCache):
             return Stateful(batch.unpack(plan[:first], draft), unbounded, table[:, -1], layers)
 
         whole = np.concatenate([batch.plan, plan.ravel()])
-        return replace(batch, plan=whole, unpack=unpack, shape=shape, addresses=self.memory.version)
+        changes: dict[str, Any] = {"shape": shape, "steady": bool(shape), "addresses": self.memory.version}
+        return replace(batch, plan=whole, unpack=unpack, **changes)
 
     def _apply(self, lengths: dict[Row, int]) -> None:
         """Bring these rows' states to so many tokens, and drop the rest of their journals."""
         if counts := {row: n - self._applied[row] for row, n in lengths.items() if n > self._applied[row]}:
             tensors, slots = self.memory.states, [self._slots[row] for row in counts]
-            roll_back_state(tensors[::2], tensors[1::2], slots, list(counts.values()), self.state_backend)
+            steps = slots, list(counts.values()), self.state_backend
+            self._queue.put(roll_back_state, tensors[::2], tensors[1::2], *steps)
             self._applied |= {row: lengths[row] for row in counts}
 
     def _admit(self, row: Row) -> None:
         held = self._capacity
         slot = min(set(range(held + 1)) - set(self._slots.values()))
         if slot == held:
+            self._queue.flush()
             self._add_slots(held, max(held + 1, len(self._live)))
         for states in self.memory.states[::2]:
-            states[:, slot] = 0
+            self._queue.put(Tensor.zero_, states[:, slot])
         self._slots[row], self._applied[row] = slot, 0
 
     def _add_slots(self, held: int, slots: int) -> None:

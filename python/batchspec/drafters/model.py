@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from batchspec.cache.base import KVCache, Row
+from batchspec.cache.queue import Input
 from batchspec.drafters.proposer import Draft, Proposer
 from batchspec.model.graphs import Step
 from batchspec.model.runner import Runner
@@ -31,24 +31,26 @@ class ModelProposer(Proposer):
         limits = self._cache.limit([rows[i] for i in able], [counts[i] for i in able])
         allowed, width = dict(zip(able, limits, strict=True)), max(limits, default=0)
         graphs = self._runner.graphs
-        tokens = torch.full((len(rows) * width,), -1, device=graphs.device)
+        tokens: Input = np.full(len(rows) * width, -1)
         for ahead in range(width):
             members = [i for i in able if allowed[i] > ahead]
             going, drafts = [rows[i] for i in members], [range(i * width, i * width + ahead) for i in members]
             if known := self._foregone(going, ahead):
-                tokens[[places.stop for places in drafts]] = torch.tensor(known, device=tokens.device)
+                tokens = graphs.put(
+                    _store, tokens, np.array([places.stop for places in drafts]), np.array(known)
+                )
                 continue
             for batch in self._cache.plan(going, drafts, every_position=False):
                 step = self._runner.step(batch)
                 if not batch.scored[0]:
-                    graphs.run(step, tokens)
+                    graphs.defer(step, tokens)
                     continue
                 tail = self._storing(self._guess(going, ahead, batch.num_logits), drafts, batch.num_logits)
-                if tail.key is None:  # the forward can still be replayed
-                    (tokens,) = graphs.run(tail, graphs.run(step, tokens)[0], tokens)
+                if tail.key is None:  # a grammar must hear it now. The forward can still be replayed.
+                    (tokens,) = graphs.run(tail, graphs.defer(step, tokens), tokens)
                 else:
-                    (tokens,) = graphs.run(step.then(tail), tokens)
-        drafted = tokens[: len(rows) * width].view(len(rows), width)
+                    tokens = graphs.defer(step.then(tail), tokens)
+        drafted = graphs.put(lambda flat: flat[: len(rows) * width].view(len(rows), width), tokens)
         return Draft(drafted, [allowed.get(i, 0) for i in range(len(rows))])
 
     def observe(self, rows: Sequence[Row], accepted: list[int]) -> None:
@@ -65,6 +67,10 @@ class ModelProposer(Proposer):
 
         def function(plan: Tensor, logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
             (guessed,) = guess.function(plan[2 * size :].to(logits.device), logits[:, : self._vocab_size])
-            return (tokens.scatter(0, plan[size : 2 * size], guessed.to(plan.device)[plan[:size]]),)
+            return (_store(tokens, plan[size : 2 * size], guessed.to(plan.device)[plan[:size]]),)
 
         return Step(self._runner.name, guess.key, function, plan)
+
+
+def _store(tokens: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    return tokens.scatter(0, places, values)

@@ -3,32 +3,36 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from batchspec.cache.base import STEADY, Batch, KVCache, Row
+from batchspec.cache.queue import Input, now
 from batchspec.model.runner import Output
 
 
 class Draft(NamedTuple):
-    tokens: Tensor  # int64 [B, max(counts)], with -1 past each row's count; on any device
+    tokens: Input  # int64 [B, max(counts)], with -1 past each row's count; on any device
     counts: list[int]
 
     @classmethod
     def empty(cls, rows: int) -> "Draft":
-        return cls(torch.empty((rows, 0), dtype=torch.int64), [0] * rows)
+        return cls(np.empty((rows, 0), dtype=np.int64), [0] * rows)
 
     @classmethod
     def of(cls, drafts: Sequence[Sequence[Any]]) -> "Draft":
         counts = list(map(len, drafts))
         padded = [[*tokens, *[-1] * (max(counts) - len(tokens))] for tokens in drafts]
-        return cls(torch.tensor(padded, dtype=torch.int64), counts)
+        return cls(np.array(padded, dtype=np.int64), counts)
 
     @property
     def places(self) -> list[range]:
         """Where each row's tokens lie in the flattened tensor."""
-        width = self.tokens.shape[1]
+        width = max(self.counts)
         return [range(i * width, i * width + count) for i, count in enumerate(self.counts)]
+
+    def lists(self) -> list[list[int]]:
+        """Each row's tokens. Those of a model make this wait for the device."""
+        return [tokens[:count] for tokens, count in zip(now(self.tokens).tolist(), self.counts, strict=True)]
 
 
 class DraftCost(NamedTuple):

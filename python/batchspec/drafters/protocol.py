@@ -40,7 +40,7 @@ class DrafterProposer(Proposer):
 
     def propose(self, rows: Sequence[Row], counts: list[int]) -> Draft:
         self._asked = {row for row, count in zip(rows, counts, strict=True) if count}
-        return Draft(*_checked(self._drafter.propose(list(rows), counts), counts))
+        return _checked(self._drafter.propose(list(rows), counts), counts)
 
     def observe(self, rows: Sequence[Row], accepted: list[int]) -> None:
         asked, self._asked = self._asked, set()
@@ -52,7 +52,7 @@ class DrafterProposer(Proposer):
         self._drafter.release(row)
 
 
-def _checked(proposal: Tensor | list[list[int]], asked: list[int]) -> tuple[Tensor, list[int]]:
+def _checked(proposal: Tensor | list[list[int]], asked: list[int]) -> Draft:
     if not isinstance(proposal, Sized):
         raise TypeError(f"a draft must be lists of token ids or a tensor, not {type(proposal).__name__}")
     if len(proposal) != len(asked):
@@ -63,7 +63,7 @@ def _checked(proposal: Tensor | list[list[int]], asked: list[int]) -> tuple[Tens
         if proposal.device.type != "cpu":  # reading it would wait for the device
             counts = [min(count, proposal.shape[1]) for count in asked]
             unasked = torch.arange(max(counts)) >= torch.tensor(counts)[:, None]
-            return proposal[:, : max(counts)].masked_fill(upload(unasked, proposal.device), -1), counts
+            return Draft(proposal[:, : max(counts)].masked_fill(upload(unasked, proposal.device), -1), counts)
         proposal = proposal.tolist()
     rows = [
         list(takewhile(lambda token: token >= 0, row[:n])) for row, n in zip(proposal, asked, strict=True)

@@ -44,7 +44,7 @@ class Engine:
         self._stale = self._broken = False
         self._next_index = 0
         self._unfinished: dict[int, list[Sequence]] = {}
-        self._added: deque[list[Sequence]] = deque()  # the mail of other threads to the next round
+        self._added: deque[Sequence] = deque()  # the mail of other threads to the next round
         self._aborted: deque[int] = deque()
         self._ended: list[Sequence] = []  # and not yet reported
         self._adding, self._stepping = threading.Lock(), threading.RLock()
@@ -100,7 +100,7 @@ class Engine:
                 kind = ValueError if isinstance(error, UnicodeError) else type(error)
                 raise kind(f"prompt {index}: {error}") from error
             self._unfinished[index] = list(rows)
-            self._added.append(rows)
+            self._added.extend(rows)
             self._next_index += 1
         return rows
 
@@ -111,9 +111,9 @@ class Engine:
     @property
     def _has_room(self) -> bool:
         """Whether a lazy source should be read further before the next step."""
-        return self._scheduler.wants(sum(map(len, list(self._added))))
+        return self._scheduler.wants(len(self._added))
 
-    def _run(self, prompts: Iterable[Any] = ()) -> Iterator[Sequence]:
+    def _run(self, prompts: Iterable[Any]) -> Iterator[Sequence]:
         """Add the prompts as places free up, and yield each row that a round advanced, until all are done."""
         for prompt in prompts:
             self.add(prompt)
@@ -149,7 +149,7 @@ class Engine:
 
     def _read_mail(self) -> None:
         aborted = [self._aborted.popleft() for _ in range(len(self._aborted))]
-        self._scheduler.queue([row for _ in range(len(self._added)) for row in self._added.popleft()])
+        self._scheduler.queue([self._added.popleft() for _ in range(len(self._added))])
         for index in aborted:
             for row in self._unfinished.get(index, ()):
                 row.finish_reason = row.finish_reason or "abort"

@@ -33,7 +33,7 @@ class Forcing:
         """The draft to verify, and how many tokens at the start of each row's are still the proposer's."""
         if not any(row.constraint for row in rows):
             return draft, draft.counts
-        own = [tokens[:count] for tokens, count in zip(draft.tokens.tolist(), draft.counts, strict=True)]
+        own = draft.lists()
         drafts, shared = list(own), list(draft.counts)
         for i, row in enumerate(rows):
             if row.constraint:

@@ -67,8 +67,9 @@ def score_prompts(
                     row.tokens = prompt
             output = target.forward(batch, draft.tokens)
             proposer.read(batch, output)
-            wanted = upload(Draft.of(ahead).tokens, output.logits.device)
-            bits = encode(output.logits.flatten(0, 1), wanted.flatten(), 0, exact).view(wanted.shape)
+            logits = output.logits.get()
+            wanted = upload(torch.as_tensor(Draft.of(ahead).tokens), logits.device)
+            bits = encode(logits.flatten(0, 1), wanted.flatten(), 0, exact).view(wanted.shape)
             for row, tokens, values in zip(
                 going, ahead, bits.int().view(torch.float32).tolist(), strict=True
             ):

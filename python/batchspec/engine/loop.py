@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchspec.cache.base import KVCache
+from batchspec.cache.meter import Meter
 from batchspec.drafters.proposer import Draft, Proposer
 from batchspec.engine.forcing import Forcing
 from batchspec.engine.logprobs import score_prompts
@@ -12,7 +13,6 @@ from batchspec.engine.sequence import Sequence
 from batchspec.model.modes import decoding
 from batchspec.model.runner import Runner
 from batchspec.model.workspace import Workspace
-from batchspec.stats import Meter
 
 
 class Outcome(NamedTuple):
@@ -48,9 +48,10 @@ class Loop:
             for batch in self.cache.plan(rows, draft.places):
                 output = self.target.forward(batch, draft.tokens)
                 self.proposer.read(batch, output)
-            accepted = self.sampler.commit(rows, output.logits, draft.tokens)
+            accepted = self.sampler.commit(rows, output.logits, draft)
         self.cache.roll_back(rows)
         self.proposer.observe(rows, kept := list(map(min, own, accepted)))
+        self.workspace.queue.flush()  # what had to know the accepted tokens
         return Outcome(proposal.counts, kept, draft.counts, accepted)
 
     def release(self, row: Sequence) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchspec.cache.queue import Later, now
+from batchspec.drafters.proposer import Draft
 from batchspec.engine import logprobs
 from batchspec.engine.choice import Rule, checked, choice, chunks, mask, replayable
 from batchspec.engine.sequence import Sequence
@@ -57,24 +59,27 @@ class Sampler:
         step = choice(rules, len(scores), 1, self.backend, self.exact if exact is None else exact)
         return Eager(scores.device).run(step, scores, *bits)[0]
 
-    def commit(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
+    def commit(self, rows: list[Sequence], logits: Tensor | Later[Tensor], draft: Draft) -> list[int]:
         """Extend the rows from `[B, K + 1, V]` logits, and return how many draft tokens each accepted."""
         stepwise = {i: row for i, row in enumerate(rows) if row.processors or row.trace is not None}
         others = {i: row for i, row in enumerate(rows) if i not in stepwise}
         accepted = self._commit_at_once(others, logits, draft) if others else {}
-        accepted |= self._commit_stepwise(stepwise, logits, draft) if stepwise else {}
+        accepted |= self._commit_stepwise(stepwise, now(logits), draft) if stepwise else {}
         return [accepted[i] for i in range(len(rows))]
 
-    def _commit_at_once(self, rows: dict[int, Sequence], logits: Tensor, draft: Tensor) -> dict[int, int]:
+    def _commit_at_once(
+        self, rows: dict[int, Sequence], logits: Tensor | Later[Tensor], draft: Draft
+    ) -> dict[int, int]:
         """One step and one download. A grammar needs the draft on the host, which `Forcing` has seen to."""
-        count, width, vocab_size = logits.shape
+        count, width = len(draft.counts), max(draft.counts) + 1
         rules = [Rule.of(rows[i]) if i in rows else Rule() for i in range(count)]
         size = self.graphs.rows(count) if replayable(rules) else count
         step, top = choice(rules, size, width, self.backend, self.exact), _most_logprobs(rows)
         bits = []
         if any(row.constraint for row in rows.values()):
+            vocab_size = now(logits).shape[2]  # which also lets the device work while the masks are made
             allowed = np.full((count, width, -(-vocab_size // 8)), 0xFF, dtype=np.uint8)
-            for i, guesses in enumerate(draft.tolist()):
+            for i, guesses in enumerate(draft.lists()):
                 if i in rows and (constraint := rows[i].constraint):
                     for j in range(sum(token >= 0 for token in guesses) + 1):
                         allowed[i, j] = constraint.allowed(rows[i].tokens, guesses[:j])
@@ -97,7 +102,7 @@ class Sampler:
             return (torch.cat(parts, dim=1),)
 
         key = None if step.key is None else (step.key, top)
-        result = self.graphs.run(Step("sampler", key, function, step.plan), logits, draft, *bits)[0]
+        result = self.graphs.run(Step("sampler", key, function, step.plan), logits, draft.tokens, *bits)[0]
         host, accepted = np.array(result.tolist()), {}
         for i, row in rows.items():
             (length, *ids), scored = host[i, : width + 1].tolist(), host[i, width + 1 :].reshape(width, -1)
@@ -107,10 +112,10 @@ class Sampler:
             accepted[i] = min(len(row.tokens) - before, length)
         return accepted
 
-    def _commit_stepwise(self, rows: dict[int, Sequence], logits: Tensor, draft: Tensor) -> dict[int, int]:
+    def _commit_stepwise(self, rows: dict[int, Sequence], logits: Tensor, draft: Draft) -> dict[int, int]:
         """A position at a time, because a processor may keep state and must never see a rejected token."""
         accepted, going, top = dict.fromkeys(rows, 0), list(rows), _most_logprobs(rows)
-        for j, guesses in enumerate([*draft.T.tolist(), [-1] * len(draft)]):
+        for j, guesses in enumerate([*now(draft.tokens).T.tolist(), [-1] * len(logits)]):
             parts = [going[chunk] for chunk in chunks(len(going), logits.shape[2])]
             found = [self._choose_each([rows[i] for i in p], [logits[i, j] for i in p], top) for p in parts]
             matched = []

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from batchspec.cache.base import KVCache
+from batchspec.cache.queue import Later, now
 from batchspec.drafters.proposer import Draft
 from batchspec.engine.choice import Rule
 from batchspec.engine.engine import Loops
@@ -74,14 +75,14 @@ class Lockstep:
         padded = [self._pad is not None and ended for ended in self._ended]
         shortest = min(count for count, skip in zip(draft.counts, padded, strict=True) if not skip)
         width = min(cache.limit(rows, [shortest] * len(rows)))
-        own = draft.tokens[:, :width].tolist()
+        own = [tokens[:width] for tokens in draft.lists()]
         drafts = [[self._pad] * width if skip else tokens for tokens, skip in zip(own, padded, strict=True)]
         return Draft.of(drafts), [0 if skip else width for skip in padded]
 
-    def commit(self, rows: list[Sequence], logits: Tensor, draft: Tensor) -> list[int]:
+    def commit(self, rows: list[Sequence], logits: Later[Tensor], draft: Draft) -> list[int]:
         accepted = 0
-        for position, guesses in enumerate([*draft.T.tolist(), None]):
-            tokens = self._step(rows, logits[:, position])
+        for position, guesses in enumerate([*now(draft.tokens).T.tolist(), None]):
+            tokens = self._step(rows, logits.get()[:, position])
             accepted += tokens == guesses
             if tokens != guesses or any(row.finish_reason for row in rows):
                 break

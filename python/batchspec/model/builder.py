@@ -8,6 +8,7 @@ from torch import nn
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import KVCache
 from batchspec.cache.memory import Memory
+from batchspec.cache.meter import Meter
 from batchspec.cache.ragged import RaggedCache
 from batchspec.cache.recurrent import RecurrentAlignedCache, RecurrentRaggedCache
 from batchspec.exact.mode import Invariant, run_under
@@ -29,7 +30,6 @@ from batchspec.model.runner import Forward
 from batchspec.model.survey import unwrap
 from batchspec.model.taps import tapped
 from batchspec.model.workspace import fingerprint, hooks
-from batchspec.stats import Meter
 from specdec_kernels.backends import FAMILIES, load, select
 
 
@@ -49,7 +49,11 @@ class Builder:
         self.module = unwrap(self.source)
         # The CUDA backend has only the realign kernels.
         self.compute_backend = self.backend if "attention" in FAMILIES.get(self.backend, ()) else "auto"
-        self._compiled: tuple[object, Forward] | None = None  # by the trial, for the first call
+        self._compiled: tuple[object, Forward] | None = None  # by the layout check, for the first call
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        return (getattr(self.module, "tp_size", None) or 1) > 1
 
     def _has_live_hooks(self) -> bool:
         return not all(map(private.is_idle_hook, hooks(self.module)))
@@ -62,14 +66,14 @@ class Builder:
             return f"it is on the {facts.device.type}"
         if {weight.device for weight in self.module.parameters()} != {facts.device}:
             return "it is spread over several devices"
-        if (getattr(self.module, "tp_size", None) or 1) > 1:
+        if self.is_tensor_parallel:
             return "it is tensor-parallel"
         if autocast_dtypes():
             return "autocast is on"
         for family in ["attention"] * (not facts.why_not_ragged) + ["state"] * bool(facts.states):
             if select(self.compute_backend, family, facts.device) is load("reference", family):
                 return f"the PyTorch reference for {family} reads lengths on the host"
-        # Such a table takes the last column for the newest token. The trial is too short to see its window.
+        # Such a table takes the last column for the newest token. No check is long enough to see its window.
         if facts.why_not_ragged and any(
             t.dim() == 4 and t.shape[2] == t.shape[3] for t in self.module.buffers()
         ):
@@ -79,9 +83,12 @@ class Builder:
                 return f"the forward of {name} has been replaced"
         return None
 
-    def _cache(self, facts: ModelFacts, ragged: bool, memory: Memory, meter: Meter, pad: Any) -> KVCache:
+    def _cache(
+        self, facts: ModelFacts, ragged: bool, memory: Memory, meter: Meter, pad: Any, replays: bool = False
+    ) -> KVCache:
         common = facts, memory, meter, self.prefix_sharing, pad
-        layout: dict[str, Any] = {"heads": facts.ragged_heads}
+        # A prompt changes recurrent state as it goes, so it could not run twice, as a capture needs.
+        layout: dict[str, Any] = {"heads": facts.ragged_heads, "pads_prompts": replays and not facts.states}
         if not ragged:
             layout = {"heads": facts.aligned_heads, "backend": self.backend}
         if not facts.states:

@@ -1,20 +1,23 @@
 """Runs the steps of a round, eagerly or by replaying what was captured of them."""
 
+import functools
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.cache.base import power_of_two
+from batchspec.cache.base import padded_size, power_of_two
+from batchspec.cache.queue import Input, Later, Queue
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.capture import CAPTURES
 from batchspec.model.survey import noise
 from specdec_kernels.transfer import upload
 
+_T = TypeVar("_T")
 _MOST_GRAPHS = 192  # under one name. Requests with ever new sampling settings would add more without end.
 _SHORTEST = 1024  # of a padded 1-D input
 
@@ -44,22 +47,28 @@ class Step(NamedTuple):
         return self._replace(key=key, function=function, plan=np.concatenate([self.plan, tail.plan]))
 
 
-def padded_size(size: int, per_octave: int = 2) -> int:
-    step = max(1, power_of_two(size) // (2 * per_octave))
-    return -(-size // step) * step
-
-
 @dataclass(eq=False)
 class Eager:
     device: torch.device
+    queue: Queue = field(default_factory=Queue, kw_only=True)
 
     def rows(self, count: int) -> int:
         """The rows that a step sees of an input with this many, unless that is 1-D."""
         return count
 
-    def run(self, step: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = (torch.from_numpy(step.plan), *inputs)
-        return step.function(*(upload(tensor, self.device) for tensor in given))
+    def put(self, work: Callable[..., _T], *inputs: Input) -> Later[_T]:
+        return self.queue.put(work, *(self.queue.send(value, self.device) for value in inputs))
+
+    def defer(self, step: Step, *inputs: Input) -> Later[Tensor]:
+        """Queue a step that has one output."""
+        return self.put(lambda *given: self.launch(step, *given)[0], step.plan, *inputs)
+
+    def run(self, step: Step, *inputs: Input) -> tuple[Tensor, ...]:
+        return self.put(functools.partial(self.launch, step), step.plan, *inputs).get()
+
+    def launch(self, step: Step, plan: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """For work that the queue is running, with the step's plan on the device."""
+        return step.function(plan, *(upload(tensor, self.device) for tensor in inputs))
 
 
 class _Graph(NamedTuple):
@@ -104,13 +113,15 @@ class Graphs(Eager):
     def rows(self, count: int) -> int:
         return padded_size(count)
 
-    def run(self, step: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if step.key is None or step.name in self.failures:
-            return super().run(step, *inputs)
+    def launch(self, step: Step, plan: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        if step.key is None:
+            return super().launch(step, plan, *inputs)
+        if step.name in self.failures:
+            return super().launch(step, plan, *map(self._with_padding, inputs))
         owner = self._owners.get(step.name)
         if not owner or owner.addresses is not step.addresses or len(owner.graphs) >= _MOST_GRAPHS:
             owner = self._owners[step.name] = _Owner(step.addresses)
-        given = (torch.from_numpy(step.plan), *inputs)
+        given = (plan, *inputs)
         shapes = (step.plan.shape, *map(self._padded_shape, inputs))
         key = step.key, shapes, *(tensor.dtype for tensor in inputs)
         if graph := owner.graphs.get(key):
@@ -134,6 +145,11 @@ class Graphs(Eager):
         if tensor.dim() == 1:
             return (max(power_of_two(len(tensor)), _SHORTEST),)
         return self.rows(len(tensor)), *tensor.shape[1:]
+
+    def _with_padding(self, tensor: Tensor) -> Tensor:
+        if tensor.dim() == 1 or (count := self.rows(len(tensor)) - len(tensor)) == 0:
+            return tensor
+        return torch.cat([tensor, tensor.new_zeros((count, *tensor.shape[1:]))])
 
     def _captured(self, step: Step, owner: _Owner, inputs: list[Tensor], expected: Any) -> _Graph:
         outputs = tuple(owner.buffer(("out", i), t.shape, t, self.device) for i, t in enumerate(expected))

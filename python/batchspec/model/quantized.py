@@ -10,18 +10,17 @@ from torch.nn import Parameter
 
 from batchspec.cache.base import KVCache
 from batchspec.cache.memory import Memory
+from batchspec.cache.meter import Meter
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.capture import CAPTURES
 from batchspec.model.facts import ModelFacts
-from batchspec.model.graphs import Eager
 from batchspec.model.int8_copy import Int8Copy
+from batchspec.model.layout_check import LayoutCheck
 from batchspec.model.modes import decoding
 from batchspec.model.runner import Runner
 from batchspec.model.source import Model
 from batchspec.model.stacked import StackedForward
-from batchspec.model.trial import LayoutTrial
 from batchspec.model.workspace import Workspace, fingerprint, hooks
-from batchspec.stats import Meter
 from specdec_kernels.backends import why_unusable
 
 _log = logging.getLogger("batchspec")
@@ -54,7 +53,7 @@ class _Variant(Model):
 
 @dataclass(eq=False)
 class QuantizedModel(Model):
-    """Its forward is one native call where a trial allows, and otherwise its own, on int8 linear layers."""
+    """Its forward is one native call where a check allows, and otherwise its own, on int8 linear layers."""
 
     required: bool = field(kw_only=True)  # if not, it runs as it is wherever int8 would not be faster
 
@@ -67,16 +66,16 @@ class QuantizedModel(Model):
         self._rounded: tuple[object, Model] | None = None
         super().__post_init__()
         if not self.why_not_int8():
-            self._prepare()
+            self._prepare(self.facts())
 
-    def open(self, workspace: Workspace, meter: Meter) -> tuple[KVCache, Runner]:
+    def open(self, facts: ModelFacts, workspace: Workspace, meter: Meter) -> tuple[KVCache, Runner]:
         if self.why_not_int8():
             self._copy, self._stacked, self._rounded = None, (None, None), None
-            return super().open(workspace, meter)
-        way, facts = self._prepare(), self.facts()
-        if isinstance(way, Model):
-            return way.open(workspace, meter)
-        return self._cache(facts, True, Memory(), meter, None), Runner(self.name, way, Eager(facts.device))
+            return super().open(facts, workspace, meter)
+        if isinstance(way := self._prepare(facts), Model):
+            return way.open(facts, workspace, meter)
+        runner = Runner(self.name, way, workspace.eager(facts.device))
+        return self._cache(facts, True, Memory(), meter, None), runner
 
     def why_not_int8(self) -> str | None:
         device = self.module.get_input_embeddings().weight.device
@@ -87,8 +86,7 @@ class QuantizedModel(Model):
         return super()._check() if self.why_not_int8() else _Variant(self, compile=False)._check()
 
     @decoding()
-    def _prepare(self) -> StackedForward | Model:
-        facts = self.facts()
+    def _prepare(self, facts: ModelFacts) -> StackedForward | Model:
         with self._lock:
             copy = self._copy = self._copy or Int8Copy(self.compute_backend)
             copy.follow(self.module)
@@ -129,7 +127,7 @@ class QuantizedModel(Model):
         if self.compile and not self.why_not_ragged(facts):
             try:
                 # A last bit that differs can tip an input over to the next code.
-                model._try_compiling(LayoutTrial(facts, model.module, tolerance=0.15), facts)
+                model._try_compiling(LayoutCheck(facts, model.module, tolerance=0.15), facts)
             except UnsupportedModelError as error:
                 _log.warning("%s runs uncompiled: %s", type(self.module).__name__, error)
                 model.compile = False

@@ -6,22 +6,24 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from batchspec.cache.base import KVCache
+from batchspec.cache.base import KVCache, few_sizes, padded_size
 from batchspec.cache.memory import Memory
+from batchspec.cache.meter import Meter
+from batchspec.cache.queue import Queue
 from batchspec.errors import UnsupportedModelError
 from batchspec.exact.audit import audit, structure
 from batchspec.hf import private
 from batchspec.model.builder import Builder
 from batchspec.model.clone import replaced_forward
 from batchspec.model.facts import ModelFacts
-from batchspec.model.graphs import Eager, padded_size
+from batchspec.model.graphs import Eager
+from batchspec.model.layout_check import LayoutCheck, refusing
 from batchspec.model.merged import weight_versions
 from batchspec.model.modes import autocast_dtypes, decoding
 from batchspec.model.runner import Forward, Runner
 from batchspec.model.survey import check_adapters, survey, survey_attention
-from batchspec.model.trial import LayoutTrial, refusing
 from batchspec.model.workspace import Workspace, fingerprint, hooks
-from batchspec.stats import Meter
+from batchspec.stats import Stats
 from specdec_kernels.backends import is_before_ampere, load, select
 
 _log = logging.getLogger("batchspec")
@@ -72,9 +74,8 @@ class Model(Builder):
             raise UnsupportedModelError(f"cuda_graphs=True cannot serve the {self.name}: {reason}")
         return reason
 
-    def open(self, workspace: Workspace, meter: Meter) -> tuple[KVCache, Runner]:
+    def open(self, facts: ModelFacts, workspace: Workspace, meter: Meter) -> tuple[KVCache, Runner]:
         """The copy of the modules is made anew after any change, such as a switch of adapter."""
-        facts = self.facts()
         ragged = not self.why_not_ragged(facts)
         replays = not self.why_not_graphs(facts) and self.name not in workspace.failures
         compiles = self.compile and ragged and not facts.states and not hooks(self.module)
@@ -89,10 +90,10 @@ class Model(Builder):
         else:
             forward, memory = make(), Memory()
         pad = None
-        if replays or compiles:  # padding is nearly free on a GPU, so a CPU gets more sizes
-            pad = _few_sizes if replays and ragged else padded_size if replays else _many_sizes
-        graphs = workspace.graphs(facts.device, self.module) if replays else Eager(facts.device)
-        return self._cache(facts, ragged, memory, meter, pad), Runner(self.name, forward, graphs)
+        if replays or compiles:
+            pad = few_sizes if replays and ragged else padded_size if replays else _many_sizes
+        graphs = workspace.graphs(facts.device, self.module) if replays else workspace.eager(facts.device)
+        return self._cache(facts, ragged, memory, meter, pad, replays), Runner(self.name, forward, graphs)
 
     @property
     def _needs_ragged(self) -> bool:
@@ -103,24 +104,24 @@ class Model(Builder):
         with refusing():
             facts = survey(self.module)
         select(self.backend, "realign", facts.device)
-        trial, self._compiled = LayoutTrial(facts, self.module), None
+        check, self._compiled = LayoutCheck(facts, self.module), None
         try:
-            facts = self._check_ragged(facts, trial)
+            facts = self._check_ragged(facts, check)
         except UnsupportedModelError as error:
             facts = replace(facts, why_not_ragged=str(error))
-            self._try(trial, facts, self._forward(facts, ragged=False))
+            self._try(check, facts, self._forward(facts, ragged=False))
             if self.layout == "auto":
                 _log.warning("%s gets the aligned layout: %s", type(self.module).__name__, error)
         if reason := self._needs_python(facts):
             return replace(facts, why_not_graphs=reason)
         try:
-            self._try(trial, facts, self._forward(facts, not facts.why_not_ragged), _few_sizes, True)
+            self._try(check, facts, self._forward(facts, not facts.why_not_ragged), few_sizes, True)
         except UnsupportedModelError as error:
             _log.warning("%s runs without CUDA graphs: %s", type(self.module).__name__, error)
             return replace(facts, why_not_graphs=str(error))
         return facts
 
-    def _check_ragged(self, facts: ModelFacts, trial: LayoutTrial) -> ModelFacts:
+    def _check_ragged(self, facts: ModelFacts, check: LayoutCheck) -> ModelFacts:
         if self.layout == "aligned":
             raise UnsupportedModelError("the aligned layout was asked for")
         if self.compile and self._needs_ragged and facts.states:
@@ -137,26 +138,24 @@ class Model(Builder):
         if self.exact:
             with refusing(only_its_own=True):
                 audit(facts, self.module, self.compute_backend)
-        self._try(trial, facts, self._forward(facts, ragged=True))
-        self._try_compiling(trial, facts)
+        self._try(check, facts, self._forward(facts, ragged=True))
+        self._try_compiling(check, facts)
         return facts
 
-    def _try_compiling(self, trial: LayoutTrial, facts: ModelFacts) -> None:
+    def _try_compiling(self, check: LayoutCheck, facts: ModelFacts) -> None:
         if self.compile and not hooks(self.module) and not facts.states:
             forward = self._forward(facts, ragged=True, compiles=True)
-            self._try(trial, facts, forward, _many_sizes)
+            self._try(check, facts, forward, _many_sizes)
             self._compiled = fingerprint(self.module), forward
 
     def _try(
-        self, trial: LayoutTrial, facts: ModelFacts, forward: Forward, pad: Any = None, graphs: bool = False
+        self, check: LayoutCheck, facts: ModelFacts, forward: Forward, pad: Any = None, graphs: bool = False
     ) -> None:
-        cache = self._cache(facts, not facts.why_not_ragged, Memory(), Meter(facts.device), pad)
-        trial.run(cache, Runner(self.name, forward, Eager(facts.device)), graphs)
-
-
-def _few_sizes(tokens: int) -> int:
-    return max(8, padded_size(tokens))
+        meter = Meter(facts.device, Queue(), Stats())
+        cache = self._cache(facts, not facts.why_not_ragged, Memory(), meter, pad)
+        check.run(cache, Runner(self.name, forward, Eager(facts.device, queue=meter.queue)), graphs)
 
 
 def _many_sizes(tokens: int) -> int:
+    """For compiled forwards without graphs, as on a CPU, where padding costs its arithmetic."""
     return max(2, padded_size(tokens, per_octave=4))

@@ -1,4 +1,4 @@
-"""A packed forward in one native call, for a model that a trial shows to compute what a Llama does."""
+"""A packed forward in one native call, for a model that a check shows to compute what a Llama does."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +11,13 @@ from batchspec.errors import UnsupportedModelError
 from batchspec.model.clone import clone
 from batchspec.model.facts import Attention, ModelFacts
 from batchspec.model.int8_copy import Int8Copy
+from batchspec.model.layout_check import refusing
 from batchspec.model.runner import Forward
-from batchspec.model.trial import refusing
 from specdec_kernels import RaggedBatch
 from specdec_kernels.int8_weights import Int8Weight, Layer, Norm
 from specdec_kernels.ops.stack import Stack
 
-_TRIAL_TOKENS = 24
+_SAMPLE_TOKENS = 24
 
 
 @dataclass
@@ -48,7 +48,7 @@ class StackedForward:
     def check(self, facts: ModelFacts, own: Forward, rounded: Forward) -> None:
         """Raises unless it is about as near to the model's `own` forward as that is on `rounded` weights."""
         with refusing():
-            expected, *found = (_trial_logits(facts, forward) for forward in (own, rounded, self))
+            expected, *found = (_sample_logits(facts, forward) for forward in (own, rounded, self))
         # Medians, because rounding can throw a single token far off.
         allowed, errors = (
             ((one - expected).norm(dim=2) / expected.norm(dim=2)).median(1).values for one in found
@@ -57,9 +57,9 @@ class StackedForward:
             raise UnsupportedModelError(f"a Llama's logits differ from its own by {errors.max():.1%}")
 
 
-def _trial_logits(facts: ModelFacts, forward: Forward) -> Tensor:
+def _sample_logits(facts: ModelFacts, forward: Forward) -> Tensor:
     """Of two rows, the second at the end of the context, where some models scale their attention."""
-    count = min(_TRIAL_TOKENS, facts.max_length - 1)
+    count = min(_SAMPLE_TOKENS, facts.max_length - 1)
     steps, end = torch.arange(count), min(facts.max_length - 1, 1 << 20)
     ids = (facts.vocab_size // 3 + 7 * torch.arange(2 * count)) % facts.vocab_size
     pages = [

@@ -60,7 +60,7 @@ def survey(model: Any) -> ModelFacts:
 
     config, embeddings = model.config.get_text_config(decoder=True), model.get_input_embeddings()
     tables = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
-    if "position_ids" not in keywords and len(tables) > 1:  # half precision could hide this from a trial
+    if "position_ids" not in keywords and len(tables) > 1:  # half precision could hide this from a check
         raise UnsupportedModelError("it embeds positions, but takes no position_ids to give each row its own")
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     threshold = _rope_threshold(config)

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from batchspec.cache.memory import Memory
-from batchspec.model.graphs import Graphs
+from batchspec.cache.queue import Queue
+from batchspec.model.graphs import Eager, Graphs
 from batchspec.model.modes import matmul_precisions
 
 
@@ -19,6 +20,7 @@ class Workspace:
     failures: dict[str, str]  # of captures, by any of the decoder's workspaces
     required: bool = False
     watched: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # by the engine that has it
+    queue: Queue = field(default_factory=Queue)  # empty between rounds
     _graphs: dict[torch.device, Graphs] = field(default_factory=dict)
     _kept: dict[str, tuple[object, Any, Memory]] = field(default_factory=dict)
 
@@ -31,11 +33,14 @@ class Workspace:
         """Whether the graphs would read freed memory, as after `model.to` between two rounds."""
         return any(weight.data_ptr() != address for weight, address in self.watched)
 
-    def graphs(self, device: torch.device, model: nn.Module | None = None) -> Graphs:
+    def eager(self, device: torch.device) -> Eager:
+        return Eager(device, queue=self.queue)
+
+    def graphs(self, device: torch.device, model: nn.Module) -> Graphs:
         """Pass the model whose weights they are to read."""
-        self.watched += [(weight, weight.data_ptr()) for weight in (model.parameters() if model else ())]
+        self.watched += [(weight, weight.data_ptr()) for weight in model.parameters()]
         if device not in self._graphs:
-            self._graphs[device] = Graphs(device, self.failures, self.required)
+            self._graphs[device] = Graphs(device, self.failures, self.required, queue=self.queue)
         return self._graphs[device]
 
     def keep(self, name: str, version: object, make: Callable[[], Any]) -> tuple[Any, Memory]:

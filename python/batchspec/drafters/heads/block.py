@@ -6,6 +6,7 @@ from torch import Tensor
 
 from batchspec.cache.base import Row, Span
 from batchspec.cache.pages import SIZE
+from batchspec.cache.queue import Later
 from batchspec.drafters.heads.proposer import HeadProposer, joined, padded
 
 
@@ -15,7 +16,7 @@ class BlockProposer(HeadProposer):
     def _most(self, row: Row) -> int:
         return self._network.block_size - 1 if self._is_current(row) else 0
 
-    def _append(self, spans: list[Span], hidden: Tensor, steady: bool) -> None:
+    def _append(self, spans: list[Span], hidden: Later[Tensor], steady: bool) -> None:
         """The context attends to nothing, so its keys and values go straight to their pages."""
         batch = self._cache.batch({span.row: [0] * span.length for span in spans})
         tokens = [
@@ -34,7 +35,7 @@ class BlockProposer(HeadProposer):
             return (entries,)  # something to check a graph by
 
         parts = [batch, *(padded(column, batch.num_logits) for column in zip(*tokens, strict=True))]
-        self._run(joined("draft's context", steady or None, function, parts, batch.addresses), hidden)
+        self._defer(joined("draft's context", steady or None, function, parts, batch.addresses), hidden)
 
     def _drafting(self, rows: list[Row], width: int) -> tuple[Any, ...]:
         """The block is always whole, as in training. Only the wanted positions are scored."""

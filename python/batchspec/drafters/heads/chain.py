@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import Row, Span
+from batchspec.cache.queue import Later
 from batchspec.drafters.heads.proposer import HeadProposer, joined, padded
 
 
@@ -15,7 +16,7 @@ class ChainProposer(HeadProposer):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         # The network's output at each row's last entry, as a batch of them and the row's place in it.
-        self._last: dict[Row, tuple[Tensor, int]] = {}
+        self._last: dict[Row, tuple[Later[Tensor], int]] = {}
 
     def release(self, row: Row) -> None:
         self._last.pop(row, None)
@@ -23,7 +24,7 @@ class ChainProposer(HeadProposer):
     def _most(self, row: Row) -> int:
         return row.max_length if row in self._last and self._is_current(row) else 0
 
-    def _append(self, spans: list[Span], hidden: Tensor, steady: bool) -> None:
+    def _append(self, spans: list[Span], hidden: Later[Tensor], steady: bool) -> None:
         feeds = {row: row.tokens[first + 1 : first + 1 + length] for row, first, length, _ in spans}
         batch = self._cache.batch(feeds, [1] * len(spans))
         sources = [span.offset + i for span in spans for i in range(span.length)]
@@ -34,7 +35,7 @@ class ChainProposer(HeadProposer):
 
         parts = [batch, padded(sources, batch.num_logits)]
         step = joined("draft's context", steady or None, function, parts, batch.addresses)
-        last = self._run(step, hidden)[0].clone()
+        last = self._defer(step, hidden).then(Tensor.clone)
         self._last |= {span.row: (last, i) for i, span in enumerate(spans)}
 
     def _drafting(self, rows: list[Row], width: int) -> tuple[Any, ...]:
@@ -57,7 +58,7 @@ class ChainProposer(HeadProposer):
 
     def _gathered(self, rows: list[Row]) -> tuple[Tensor, list[int]]:
         """One tensor with the last outputs of these rows, and their places. Mostly it is last round's."""
-        lasts = [self._last[row] for row in rows]
+        lasts = [(batch.get(), place) for batch, place in map(self._last.__getitem__, rows)]
         if all(batch is lasts[0][0] for batch, _ in lasts):
             return lasts[0][0], [place for _, place in lasts]
         return torch.stack([batch[place] for batch, place in lasts]), list(range(len(rows)))

@@ -19,7 +19,7 @@ from batchspec.hf import private
 from batchspec.model.attention import SURVEY, Survey
 from batchspec.model.clone import clone
 from batchspec.model.facts import Attention
-from batchspec.model.trial import refusing
+from batchspec.model.layout_check import refusing
 
 # The parts around the layer, by the names that DeepSeek, Qwen, Ernie and others give them.
 _PARTS = {

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from batchspec.cache.base import Batch, Row, Span
 from batchspec.cache.pages import SIZE, Page
+from batchspec.cache.queue import Input, Later
 from batchspec.cache.ragged import Packed, RaggedCache
 from batchspec.drafters.proposer import Draft, Proposer
 from batchspec.model.graphs import Eager, Step
@@ -60,7 +61,7 @@ class HeadProposer(Proposer):
         self.caches = [cache]
         self._network, self._cache, self._graphs, self._guess = network, cache, graphs, guess
         self._backend, self._windows = backend, [layer.window for layer in network.attention]
-        self._unverified: tuple[Batch, Tensor] | None = None
+        self._unverified: tuple[Batch, Later[Tensor]] | None = None
 
     def propose(self, rows: Sequence[Row], counts: list[int]) -> Draft:
         counts = [min(count, self._most(row)) for row, count in zip(rows, counts, strict=True)]
@@ -76,14 +77,15 @@ class HeadProposer(Proposer):
             unasked = torch.arange(tokens.shape[1], device=plan.device) >= plan[size:, None]
             return (tokens[plan[:size]].masked_fill_(unasked, -1),)
 
-        (tokens,) = self._run(step.then(Step(step.name, size, spread, places.ravel())), *inputs)
-        return Draft(tokens[: len(rows)], counts)
+        tokens = self._defer(step.then(Step(step.name, size, spread, places.ravel())), *inputs)
+        return Draft(tokens.then(lambda padded: padded[: len(counts)]), counts)
 
     def read(self, batch: Batch, output: Output) -> None:
+        hidden = output.hidden.then(lambda states: states[0])
         if any(span.position + span.length >= len(span.row.tokens) for span in batch.spans):
-            self._unverified = batch, output.hidden[0]
+            self._unverified = batch, hidden
         else:
-            self._take_in(batch, output.hidden[0])
+            self._take_in(batch, hidden)
 
     def observe(self, rows: Sequence[Row], accepted: list[int]) -> None:
         unverified, self._unverified = self._unverified, None
@@ -102,11 +104,11 @@ class HeadProposer(Proposer):
         """A step whose result is `width` tokens for each row, and its inputs."""
         raise NotImplementedError
 
-    def _append(self, spans: list[Span], hidden: Tensor, steady: bool) -> None:
+    def _append(self, spans: list[Span], hidden: Later[Tensor], steady: bool) -> None:
         """Give the cache entries for these spans of the target's states."""
         raise NotImplementedError
 
-    def _take_in(self, batch: Batch, hidden: Tensor) -> None:
+    def _take_in(self, batch: Batch, hidden: Later[Tensor]) -> None:
         """Leaves out rejected drafts, and what the row already has from another."""
         spans = []
         for row, position, length, offset in batch.spans:
@@ -114,7 +116,7 @@ class HeadProposer(Proposer):
             if position <= first < end:
                 spans.append(Span(row, first, end - first, offset + first - position))
         if spans:
-            self._append(spans, hidden, batch.shape is not None)
+            self._append(spans, hidden, batch.steady)
             self._cache.roll_back([span.row for span in spans])  # which lets other rows find the entries
 
     def _is_current(self, row: Row) -> bool:
@@ -128,9 +130,9 @@ class HeadProposer(Proposer):
         layers = list(zip(inputs.pages[::2], inputs.pages[1::2], self._windows, strict=True))
         return Paged(layers, {inputs.ids.device: inputs.batch}, self._backend, drops_softcap=False)
 
-    def _run(self, step: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with torch.autocast(self._graphs.device.type, enabled=False):  # the pages have one dtype
-            return self._graphs.run(step, *inputs)
+    def _defer(self, step: Step, *inputs: Input) -> Later[Tensor]:
+        uncast = torch.autocast(self._graphs.device.type, enabled=False)  # the pages have one dtype
+        return self._graphs.defer(step._replace(function=uncast(step.function)), *inputs)
 
 
 def joined(name: str, key: Any, function: Any, parts: list[Any], addresses: object) -> Step:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from batchspec.cache.base import few_sizes
 from batchspec.cache.memory import Memory
+from batchspec.cache.meter import Meter
 from batchspec.drafters.heads.block import BlockProposer
 from batchspec.drafters.heads.chain import ChainProposer
 from batchspec.drafters.heads.dflash import DFlash
@@ -14,8 +16,9 @@ from batchspec.drafters.heads.head import Head, place_of
 from batchspec.drafters.heads.proposer import HeadCache
 from batchspec.drafters.proposer import DraftCost, Proposer
 from batchspec.errors import UnsupportedModelError
+from batchspec.model.facts import ModelFacts
 from batchspec.model.fusions import fuse, has_fused_kernels
-from batchspec.model.graphs import Eager, Graphs, padded_size
+from batchspec.model.graphs import Eager, Graphs
 from batchspec.model.int8_copy import Int8Copy
 from batchspec.model.linears import use_linear_op
 from batchspec.model.norms import fuse_norms
@@ -23,7 +26,6 @@ from batchspec.model.packed import RAGGED
 from batchspec.model.quantized import why_not_int8
 from batchspec.model.source import Model
 from batchspec.model.workspace import Workspace, fingerprint
-from batchspec.stats import Meter
 from specdec_kernels.backends import load, select
 
 
@@ -51,7 +53,7 @@ class HeadSource:
             return DraftCost(share, self.head.block_size - 1, per_token=False)
         return DraftCost(share)
 
-    def open(self, workspace: Workspace, meter: Meter, sampler: Any) -> Proposer:
+    def open(self, facts: ModelFacts, workspace: Workspace, meter: Meter, sampler: Any) -> Proposer:
         """The head follows its target to another device or dtype, and is replayed if the target is."""
         target, place = self.target.module, place_of(self.target.module)
         if place != ((keys := self.head.attention[0].keys).device, keys.dtype):
@@ -62,11 +64,11 @@ class HeadSource:
             version = tuple(map(fingerprint, parts))
             network, memory = workspace.keep("draft", version, lambda: self._network(place[0], replays))
         else:
-            network, memory, graphs = self._network(place[0], replays), Memory(), Eager(place[0])
+            network, memory, graphs = self._network(place[0], replays), Memory(), workspace.eager(place[0])
         kind = BlockProposer if isinstance(self.head, DFlash) else ChainProposer
         cache = HeadCache(
-            *(replace(facts := self.target.facts(), device=place[0]), memory, meter),
-            *(self.target.prefix_sharing and not facts.states, _few_sizes if replays else None),
+            *(replace(facts, device=place[0]), memory, meter),
+            *(self.target.prefix_sharing and not facts.states, few_sizes if replays else None),
             heads=[heads for layer in network.attention for heads in (layer.keys, layer.values)],
             lookahead=kind.lookahead,
         )
@@ -100,7 +102,3 @@ def _weights_read(network: Any) -> int:
         if part is not network.embed_tokens
         for weight in part.parameters()
     )
-
-
-def _few_sizes(tokens: int) -> int:
-    return max(8, padded_size(tokens))

@@ -29,7 +29,7 @@ class _Row:
 
 
 @dataclass
-class LayoutTrial:
+class LayoutCheck:
     """Two uneven rows, a rejected draft and a second round, against a plain forward of one row alone."""
 
     facts: ModelFacts
@@ -59,7 +59,8 @@ class LayoutTrial:
             cache.roll_back(rows)
             first, draft = len(row.tokens) - 1, torch.tensor(tokens[len(row.tokens) : -4], dtype=torch.int64)
             for batch in cache.plan(rows, [range(0), range(len(draft))]):
-                found = runner.forward(batch, draft).logits
+                output = runner.forward(batch, draft)
+            found = output.logits.get()
             check_logits(
                 "in a batch", found[1], self._expected[first:], self.facts, self.module, self.tolerance
             )
