@@ -133,12 +133,13 @@ class KVCache(ABC):
 
     def _backlog(self, row: Row) -> int:
         """The tokens before the row's last that are still to be fed."""
-        return max(0, len(row.tokens) - 1 - self.num_cached(row))
+        return max(0, len(row.tokens) - 1 - self._cached.get(row, 0))
 
     def _feed(self, row: Row, draft: range) -> list[int]:
         """Draft tokens may be on the device, so the host names them by their place: see `resolve`."""
-        fed = max(0, self.num_cached(row) - len(row.tokens))
-        return self._next_tokens(row, len(row.tokens)) + [~place for place in draft[fed:]]
+        if (fed := self._cached.get(row, 0) - len(row.tokens)) >= 0:
+            return [*range(~(draft.start + fed), ~draft.stop, -1)]
+        return [*self._next_tokens(row, -fed), *range(~draft.start, ~draft.stop, -1)]
 
     def _next_tokens(self, row: Row, count: int) -> list[int]:
         """Only a draft model can meet a token that it does not know, and any stand-in will do for it."""

@@ -5,31 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, chain
+from operator import add
 from weakref import WeakKeyDictionary
 
-import numpy as np
-from torch import Tensor
-
-from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span, padded_size, power_of_two, resolve
+from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span, power_of_two
 from batchspec.cache.memory import Heads
+from batchspec.cache.packing import Shape
 from batchspec.cache.pages import SIZE, Page, Pages, common_length
-from specdec_kernels import RaggedBatch
 
 _WORTH_SHARING = 8  # tokens. Fewer, such as a lone BOS, cost less to feed than to look for or wait for.
-_TABLE_WIDTH = 64  # pages of a row in a padded table, at least
 _MOST_PADDED = 1024  # tokens of a prefill. Past that, its arithmetic hides the host's work.
-
-
-class Packed(NamedTuple):
-    """The inputs of a packed forward. Padding belongs to no row."""
-
-    ids: Tensor  # [T]
-    positions: Tensor  # [T]
-    picks: Tensor  # the tokens whose logits are wanted
-    batch: RaggedBatch
-    pages: list[Tensor]  # each attention's keys, then its values
 
 
 @dataclass(eq=False)
@@ -66,46 +52,32 @@ class RaggedCache(KVCache):
 
     def batch(self, feeds: dict[Row, list[int]], wanted: Sequence[int] = ()) -> Batch:
         """One forward that appends the feeds, and scores the last `wanted[i]` tokens of each."""
-        self._allocate({row: self.num_cached(row) + len(feed) for row, feed in feeds.items()})
-        spans: list[Span] = []
-        ids: list[int] = []
-        positions: list[int] = []
-        for row, feed in feeds.items():
-            spans.append(span := Span(row, self.num_cached(row), len(feed), len(ids)))
-            ids += feed
-            positions += range(span.position, span.position + span.length)
-            self._cached[row] = span.position + span.length
-        width, ends = max(wanted, default=0), [span.offset + span.length for span in spans]
-        picks = [end - max(n - j, 1) for end, n in zip(ends, wanted, strict=False) for j in range(width)]
-        picks = picks or [len(ids) - 1]  # something to check a graph by
+        counts, starts = list(map(len, feeds.values())), [self._cached.get(row, 0) for row in feeds]
+        lengths, offsets = dict(zip(feeds, map(add, starts, counts), strict=True)), [0, *accumulate(counts)]
+        self._allocate(lengths)
+        self._cached |= lengths
+        pages = [self._pages[row] for row in feeds]
+        width, ends = max(wanted, default=0), zip(offsets[1:], wanted, strict=False)
+        picks = [end - (n - j if j < n else 1) for end, n in ends for j in range(width)]
+        picks = picks or [offsets[-1] - 1]  # something to check a graph by
 
-        longest, pages = max(map(len, feeds.values())), max(len(self._pages[row]) for row in feeds)
-        sizes, bounds = (len(ids), len(picks), len(feeds)), (len(ids), longest, self._pool.total)
-        steady, prompt = longest <= STEADY, self.pads_prompts and not wanted and len(ids) <= _MOST_PADDED
-        if self.pad and steady:  # constant bounds stay out of a compiler's guards
-            sizes, bounds = (self.pad(max(len(ids), len(picks))),) * 3, (0, STEADY, 0)
-        elif prompt:
-            tokens = padded_size(_pages_for(len(ids)), per_octave=4) * SIZE
-            sizes, bounds = (tokens, 1, max(8, power_of_two(len(feeds)))), (0, tokens, 0)
-        steady = steady and bool(self.pad)
-        pages = max(_TABLE_WIDTH, power_of_two(pages)) if steady or prompt else pages
-        parts = [sizes[0], sizes[0], sizes[1], sizes[2] * (3 + pages)]
-        plan = np.zeros(sum(parts), dtype=np.int64)
-        for start, values in zip(accumulate([0, *parts]), (ids, positions, picks), strict=False):
-            plan[start : start + len(values)] = values
-        table = plan[-parts[3] :].reshape(sizes[2], -1)
-        table[:, 0] = len(ids)
-        for entry, span in zip(table, spans, strict=False):
-            numbers = [page.number for page in self._pages[span.row]]
-            entry[: 3 + len(numbers)] = [span.offset, span.length, span.position, *numbers]
-
-        def unpack(plan: Tensor, draft: Tensor) -> Packed:
-            ids, positions, picks, table = plan.split(parts)
-            batch = RaggedBatch(table.view(sizes[2], -1).int(), *bounds)
-            return Packed(resolve(ids, draft, self.model.vocab_size), positions, picks, batch, tensors)
-
-        tensors, shape = self.memory.tensors, (*sizes, pages) if steady or prompt else None
-        return Batch(spans, plan, unpack, (len(wanted), width), sizes[1], shape, self.memory.version, steady)
+        shape = Shape(offsets[-1], len(picks), len(feeds), max(map(len, pages)), max(counts))
+        if steady := bool(self.pad) and shape.longest <= STEADY:
+            assert self.pad
+            shape = shape.steady(self.pad)
+        elif prompt := self.pads_prompts and not wanted and shape.tokens <= _MOST_PADDED:
+            shape = shape.prompt()
+        spans, tensors = list(map(Span, feeds, starts, counts, offsets)), self.memory.tensors
+        return Batch(
+            spans,
+            shape.pack([*chain(*feeds.values())], picks, offsets, starts, pages),
+            functools.partial(shape.unpack, self.model.vocab_size, tensors),
+            (len(wanted), width),
+            shape.picks,
+            shape if steady or prompt else None,
+            self.memory.version,
+            steady,
+        )
 
     def roll_back(self, rows: Sequence[Row]) -> None:
         super().roll_back(rows)
@@ -194,11 +166,14 @@ class RaggedCache(KVCache):
         return parent, tuple(row.tokens[index * SIZE : min((index + 1) * SIZE, end)])
 
     def _allocate(self, lengths: dict[Row, int]) -> None:
-        lacking = {row: max(0, _pages_for(n) - len(self._pages[row])) for row, n in lengths.items()}
+        pages = self._pages
+        lacking = {
+            row: _pages_for(n) - len(pages[row]) for row, n in lengths.items() if n > SIZE * len(pages[row])
+        }
         if (short := sum(lacking.values()) - len(self._pool.free)) > 0:
             self._grow(short)
         for row, count in lacking.items():
-            self._pages[row] += [self._pool.take() for _ in range(count)]
+            pages[row] += [self._pool.take() for _ in range(count)]
 
     def _grow(self, short: int) -> None:
         """Live rows get what they need. Idle pages are kept only while there is memory to spare."""

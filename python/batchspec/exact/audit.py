@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batchspec.cache.ragged import Packed
+from batchspec.cache.packing import Packed
 from batchspec.cache.recurrent import Stateful
 from batchspec.errors import UnsupportedModelError
 from batchspec.exact.mode import Function, Invariant, run_under

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from batchspec.cache.ragged import Packed
+from batchspec.cache.packing import Packed
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
 from specdec_kernels import RaggedBatch, ragged_attention

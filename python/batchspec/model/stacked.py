@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchspec.cache.ragged import Packed
+from batchspec.cache.packing import Packed
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.clone import clone
 from batchspec.model.facts import Attention, ModelFacts

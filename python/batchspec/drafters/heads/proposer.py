@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import Batch, Row, Span
+from batchspec.cache.packing import Packed
 from batchspec.cache.pages import SIZE, Page
 from batchspec.cache.queue import Input, Later
-from batchspec.cache.ragged import Packed, RaggedCache
+from batchspec.cache.ragged import RaggedCache
 from batchspec.drafters.proposer import Draft, Proposer
 from batchspec.model.graphs import Eager, Step
 from batchspec.model.packed import Attending
