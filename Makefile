@@ -3,14 +3,17 @@ VENV ?= .venv
 PART ?= tests
 BIN := $(abspath $(VENV))/bin
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 TORCH := $(shell grep -o -m 1 "torch==[0-9.]*" pyproject.toml)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-oldest test-clients families lint gpu-check
+.PHONY: demo setup test test-oldest test-clients families lint gpu-check
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/python examples/demo.py
+
+# All that CI installs. With -j, the kernels compile while pip works.
+setup: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles $(VENV)/.oldest
 
 test: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles
 	PYTHONPATH=$(abspath $(VENV))/oracles $(PYTEST) $(ARGS)
@@ -44,7 +47,7 @@ gpu-check:
 $(VENV)/.pip:
 	@echo "== Making $(VENV)"
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q "pip>=25.1"
+	$(BIN)/python -m pip install -q "pip>=25.1" "setuptools>=77.0.3"
 	touch $@
 
 # The usual build of torch brings several GB of CUDA libraries, which a machine without a GPU cannot use.
@@ -69,7 +72,7 @@ $(VENV)/.oracles: pyproject.toml $(VENV)/.pip
 	$(BIN)/python -m pip install -q --no-deps --group oracles --target $(VENV)/oracles
 	touch $@
 
-$(VENV)/.built: $(VENV)/.demo $(NATIVE)
+$(VENV)/.built: pyproject.toml $(VENV)/.pip $(NATIVE)
 	@echo "== Compiling the kernels, which takes a few minutes"
-	$(BIN)/python -m pip install --editable .
+	$(BIN)/python -m pip install --no-deps --editable .
 	touch $@

@@ -2,6 +2,12 @@ import pytest
 import torch
 
 collect_ignore = ["clients"]  # `make test-clients` names them
+# These start first, so that no worker is left alone with one at the end.
+LONG_FILES = (
+    *("test_sanitizers.py", "test_ray.py", "test_manual.py", "test_install.py", "test_compute_compiled.py"),
+    *("test_compute_interpreted.py", "test_nvcc.py", "test_realign_compiled.py", "test_pretrained.py"),
+    *("test_graphs.py", "test_realign_interpreted.py", "test_docs.py", "test_vector_widths.py"),
+)
 
 
 def pytest_addoption(parser):
@@ -22,6 +28,7 @@ def graphs_everywhere(request):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONG_FILES)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

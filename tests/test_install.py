@@ -58,7 +58,9 @@ def install_and_use(source, folder, **environment):
 
 
 def test_a_wheel_built_from_the_sdist_has_the_native_kernels(tmp_path):
-    run("-m", "build", "--outdir", tmp_path / "dist", ROOT, cwd=tmp_path)
+    # Optimising takes most of a build, and all other tests run on a build that has it.
+    (toolchain := tmp_path / "quick.cmake").write_text('set(CMAKE_CXX_FLAGS_RELEASE -O0 CACHE STRING "")')
+    run("-m", "build", "--outdir", tmp_path / "dist", ROOT, cwd=tmp_path, CMAKE_TOOLCHAIN_FILE=str(toolchain))
     done = install_and_use(next((tmp_path / "dist").glob("*.whl")), tmp_path)
     assert "'cpu'" in done.stdout
     assert "slow PyTorch path" not in done.stderr

@@ -12,6 +12,8 @@ from tests.jobs.tiny import save_model
 
 # Some tests import Ray before they start a cluster.
 os.environ.update(LOOPBACK_ONLY)
+# By default Ray's workers give way to every other test, and this one waits.
+os.environ.update(RAY_worker_niceness="0")
 
 COMMAND = [sys.executable, "-m", "batchspec"]
 

@@ -4,34 +4,51 @@ import contextlib
 import importlib.util
 import json
 import re
-import shlex
 import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from batchspec.jobs.local_ray import local_cluster
 from batchspec.jobs.settings import ROW_SETTINGS, SETTINGS
-from tests.jobs.conftest import COMMAND, environment, read
+from tests.jobs.conftest import environment, read
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/jobs.md").read_text()
+# The shell hands each command to this process, since a new one would spend seconds importing torch.
+PRELUDE = r"""
+set -eo pipefail
+exec 3<&0 4>&1 </dev/null >&2
+batchspec() { cat > .input; printf '%s\0' "$@" > .arguments; echo >&4; read status <&3; return "$status"; }
+"""
 
 
 @pytest.fixture
-def run_examples(target, draft, tmp_path, monkeypatch):
-    env = environment()
-    monkeypatch.setenv("PYTHONPATH", env["PYTHONPATH"])
+def run_examples(command, target, draft, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     monkeypatch.chdir(tmp_path)
+
+    def run_in_shell(code):
+        pipes, log = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, ""
+        with subprocess.Popen(["bash", "-c", PRELUDE + code], text=True, **pipes) as shell:
+            for _ in shell.stdout:
+                with (
+                    subprocess.Popen(["cat", ".input"], stdout=subprocess.PIPE, text=True) as writer,
+                    mock.patch.object(sys, "stdin", writer.stdout),
+                ):
+                    run = command(*Path(".arguments").read_text().split("\0")[:-1])
+                log += run.err
+                print(run.status, file=shell.stdin, flush=True)
+        assert shell.returncode == 0, code + log
 
     def run_examples(text):
         text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", draft)
         text = re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", target, text)
         for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
             if language == "bash":
-                script = f'set -eo pipefail\nbatchspec() {{ {shlex.join(COMMAND)} "$@"; }}\n{code}'
-                run = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
-                assert run.returncode == 0, code + run.stderr
+                run_in_shell(code)
             else:
                 assert language == "python"
                 with local_cluster() if "import ray" in code else contextlib.nullcontext():

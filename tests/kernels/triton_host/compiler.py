@@ -1,5 +1,6 @@
 """Compilation for GPUs that are not there, through the real launchers and so with their specialisation."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -52,14 +53,14 @@ def launches(target, function, *args, **kwargs):
     """Call a function that launches kernels on CPU tensors. Each is compiled, and none is run."""
     from triton.runtime import JITFunction, driver
 
-    run, kernels, built = JITFunction.run, [], {}
+    run, kernels = JITFunction.run, []
 
     def compile_only(self, *args, grid, warmup, **kwargs):
         binary = run(self, *args, grid=grid, warmup=True, **kwargs)
-        if binary.hash not in built:
-            built[binary.hash] = _inspect_amd(binary) if "amdgcn" in binary.asm else _inspect_nvidia(binary)
+        asm = binary.asm
+        code = _inspect_amd(asm["amdgcn"]) if "amdgcn" in asm else _inspect_nvidia(asm["cubin"])
         grid = None if callable(grid) else tuple(grid)
-        kernels.append(Kernel(binary.name, binary.hash, grid, *built[binary.hash], binary.metadata.shared))
+        kernels.append(Kernel(binary.name, binary.hash, grid, *code, binary.metadata.shared))
         return binary
 
     driver.set_active(_Driver(target))
@@ -68,11 +69,12 @@ def launches(target, function, *args, **kwargs):
     return kernels
 
 
+@functools.cache
 def _inspect_nvidia(binary):
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary.asm["cubin"])
+        cubin.write(binary)
         cubin.flush()
         usage, sass = (
             subprocess.run([tool.path, flag, cubin.name], capture_output=True, text=True, check=True).stdout
@@ -82,8 +84,7 @@ def _inspect_nvidia(binary):
     return sass, registers, stack + local > 0
 
 
-def _inspect_amd(binary):
-    text = binary.asm["amdgcn"]
+def _inspect_amd(text):
     keys = "vgpr_count", "vgpr_spill_count", "private_segment_fixed_size"
     registers, spilled, scratch = (int(re.search(rf"\.{key}:\s+(\d+)", text)[1]) for key in keys)
     return text, registers, spilled + scratch > 0
