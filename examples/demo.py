@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import batchspec
-from batchspec.jobs.compare import Ranking
+from batchspec.jobs.ranking import Ranking
 
 PROMPTS = [
     "Write a Python function that checks whether a number is prime.",

@@ -13,7 +13,6 @@ from typing import Any
 from .jobs import flags, models
 from .jobs.errors import JobError, first_line
 from .jobs.job import Job, run
-from .jobs.records import Answer
 from .jobs.rows import Reader
 from .jobs.settings import SETTINGS, parse_settings
 
@@ -41,17 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _generate(args: Namespace) -> int:
     if args.workers and args.ray is None:
         raise JobError("--workers needs --ray")
-    output = run(
-        replace(_job(args), output_format=args.output_format),
-        args.output,
-        resume=args.resume,
-        overwrite=args.overwrite,
-        quiet=args.quiet,
-        ray=args.ray,
-        workers=args.workers,
-    )
+    how = {name: getattr(args, name) for name in ("resume", "overwrite", "quiet", "ray", "workers")}
+    output = run(_job(args), args.output, **how)
     if output.num_errors:
-        return _fail(1, f'{output.num_errors:,} of {output.num_rows:,} rows failed; see their "error" fields')
+        failed = f"{output.num_errors:,} of {len(output.finished):,} rows failed"
+        return _fail(1, f'{failed}; see their "error" fields')
     return 0
 
 
@@ -61,19 +54,18 @@ def _compare(args: Namespace) -> int:
         rows = list(islice(source.rows, args.limit))
     for row in rows:
         if row.error:
-            raise JobError(Answer.failure(row, row.error).error)
-    jobs = [replace(job, draft=draft) for draft in (None, *dict.fromkeys(args.draft or ()))]
-    for job in jobs:
-        job.identify_models()
+            raise JobError(row.located_error)
+    drafts = dict.fromkeys([None, *(args.draft or ())])
+    models.find(job.target, drafts, job.options)
 
-    from .jobs.compare import Ranking
+    from .jobs.ranking import Ranking
 
     try:
         ranking = Ranking(args.max_new_tokens, args.repeats, args.temperature)
-        for job in jobs:
-            print(f"measuring {job.draft or 'generate, and no draft'} ...", file=sys.stderr)
-            answerer = job.load()
-            ranking.add(job.draft, answerer.decoder, map(answerer.prompt, rows))
+        for draft in drafts:
+            print(f"measuring {draft or 'generate, and no draft'} ...", file=sys.stderr)
+            answerer = replace(job, draft=draft).load()
+            ranking.add(draft, answerer.decoder, map(answerer.prompt, rows))
             del answerer
             gc.collect()  # so that only one target is in memory
     except (ValueError, TypeError) as error:
@@ -83,9 +75,9 @@ def _compare(args: Namespace) -> int:
 
 
 def _check(args: Namespace) -> int:
-    job = Job(args.target, args.draft, _options(args), {}, False, Reader(), None, None)
-    job.identify_models()
-    decoder = models.load(job.target, job.draft, job.options)
+    options = _options(args)
+    models.find(args.target, [args.draft], options)
+    decoder = models.load(args.target, args.draft, options)
 
     from .jobs.check import report
 
@@ -96,14 +88,13 @@ def _check(args: Namespace) -> int:
 def _job(args: Namespace) -> Job:
     if args.prompt and (args.format or args.encoding or args.prompt_field):
         raise JobError("--format, --encoding and --prompt-field need --input")
-    given = _given(args, SETTINGS)
-    files = {
-        name: given[name] for name in flags.JSON_SETTINGS if given.get(name, "{").lstrip()[:1] not in "[{"
-    }
+    given, files = _given(args, SETTINGS), []
     try:
-        settings = parse_settings(
-            given | {name: Path(file).read_text("utf-8-sig") for name, file in files.items()}
-        )
+        for name in flags.JSON_SETTINGS:
+            if given.get(name, "").lstrip()[:1] not in ("", "[", "{"):
+                files.append(given[name])
+                given[name] = Path(given[name]).read_text("utf-8-sig")
+        settings = parse_settings(given)
     except ValueError as error:
         raise JobError(str(error)) from None
     return Job(
@@ -112,13 +103,12 @@ def _job(args: Namespace) -> Job:
         options=_options(args),
         settings=settings,
         raw=args.raw,
-        reader=Reader(
-            args.format, args.encoding, args.prompt_field, args.template, vars(args).get("keep") or ()
-        ),
+        reader=Reader(args.format, args.encoding, args.prompt_field, args.template, args.keep or ()),
         input=args.input,
         prompts=args.prompt,
         system=args.system,
-        setting_files=tuple(files.values()),
+        output_format=args.output_format,
+        setting_files=tuple(files),
     )
 
 

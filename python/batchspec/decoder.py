@@ -20,7 +20,7 @@ from batchspec.hf.lockstep import AllAtOnce, Lockstep
 from batchspec.messages import Request, Result, Update
 from batchspec.model.survey import unwrap
 from batchspec.options import Options
-from batchspec.progress import Tokens, bar
+from batchspec.progress import bar
 from batchspec.requests.detokenizer import Updates, result_of
 from batchspec.requests.intake import Intake
 from batchspec.requests.reader import Reader
@@ -217,7 +217,7 @@ class Decoder:
 
 def _bar(engine: Engine, prompts: Iterable[Any], shown: bool) -> AbstractContextManager[None]:
     total = len(prompts) if isinstance(prompts, Sized) else None
-    return bar(lambda: engine._num_finished, total, lambda: Tokens.of(engine.stats), quiet=not shown)
+    return bar(lambda: engine._num_finished, total, lambda: engine.stats, quiet=not shown)
 
 
 def _checked(row: Sequence) -> Sequence:

@@ -49,23 +49,20 @@ class Generate:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         rows = []
         for number, values in enumerate(zip(*batch.values(), strict=True)):
-            fields = dict(zip(batch, map(_plain, values), strict=True))
+            rows.append(row := self._reader.row(number, dict(zip(batch, map(_plain, values), strict=True))))
             # A row's place in its batch varies from run to run, so without an id its seed is its prompt's.
-            row = self._reader.row(0, fields)
-            row.number = number
-            if fields.get("id") is None and row.id == 0:
-                row.id = ascii(row.turns)
-            rows.append(row)
+            if row.own_id is None:
+                row.own_id = ascii(row.turns)
         records: list[Record] = []
         self._answerer.answer(rows, records.append)
         records.sort(key=lambda record: record["row"])
 
         # Empty strings stand for None, which would give a column another type in a batch that has no other.
         columns = {name: [_or_empty(record.get(name)) for record in records] for name in _COLUMNS}
-        if "turns" in batch or any("answers" in record for record in records):
-            columns["answers"] = [record.get("answers", [_or_empty(record["text"])]) for record in records]
         # A column must not come and go between batches, so its presence follows what could have asked for it.
         asking = {*self._answerer.settings, *map(field_name, batch)}
+        if "turns" in asking or any("answers" in record for record in records):
+            columns["answers"] = [record.get("answers", [_or_empty(record["text"])]) for record in records]
         for name, settings in _ASKED_BY.items():
             if asking & {"custom_id", *settings}:
                 columns[name] = _lists([record.get(name, []) for record in records])

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchspec.jobs import models
 from batchspec.jobs.answers import Answerer
+from batchspec.jobs.job import OUTPUT_FORMATS
 from batchspec.jobs.records import Row
 from tests.jobs.conftest import COMMAND, write_rows
 from tests.jobs.tiny import CONTEXT
@@ -295,6 +296,16 @@ def test_a_row_that_fails_while_it_is_decoded_spoils_no_other(target):
     alone = []
     answerer.answer(rows[::2], alone.append)
     assert good == alone
+
+
+def test_a_log_probability_of_nan_is_written_as_json(target):
+    decoder, records = models.load(target, None, {"device": "cpu"}), []
+    decoder.target.get_input_embeddings().weight.data[200] = float("nan")
+    settings = {"max_new_tokens": 1, "top_logprobs": 1, "prompt_logprobs": True}
+    for format in OUTPUT_FORMATS.values():
+        answerer = Answerer(decoder, settings, raw=True, format=format)
+        answerer.answer([Row(1, turns=[[5, 200, 6]])], records.append)
+    assert records[0]["logprobs"] == [None] and "NaN" not in json.dumps(records)
 
 
 def test_rows_are_pulled_as_needed_and_nothing_accumulates(draft):

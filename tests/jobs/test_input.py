@@ -3,6 +3,7 @@ import datetime
 import gzip
 import io
 import json
+import os
 import random
 from itertools import islice
 
@@ -269,6 +270,14 @@ def test_parquet_reads_as_json_does():
     }
     (row,) = read(parquet_bytes([odd]), "a.parquet", keep=["day", "score"])
     assert (row.kept, row.settings, row.error) == ({"day": "2026-01-02", "score": None}, {}, None)
+
+
+def test_gzipped_parquet_on_a_pipe():
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        pipe.write(gzip.compress(parquet_bytes(ROWS)))
+    with open(reading, "rb") as pipe:
+        assert summary(Reader().read(pipe, "standard input")) == EXPECTED
 
 
 def test_packed_input_is_streamed_under_the_same_limit():

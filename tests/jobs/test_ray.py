@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from batchspec.jobs.cluster import _share
+from batchspec.jobs.cluster import _plan_workers
 from batchspec.jobs.errors import JobError
 from batchspec.jobs.local_ray import local_cluster
 from batchspec.ray import Generate
@@ -109,12 +109,12 @@ def test_workers_get_a_gpu_each_or_share_the_cores():
         ]
 
     gpus = nodes({"CPU": 8, "GPU": 2}, {"CPU": 4, "GPU": 1}, {})
-    assert _share(gpus, None, None) == (3, {"num_gpus": 1})
-    assert _share(gpus, None, "cpu") == (2, {"num_cpus": 4})
-    assert _share(nodes({"CPU": 8}), 3, None) == (3, {"num_cpus": 2})
+    assert _plan_workers(gpus, None, None) == (3, {"num_gpus": 1})
+    assert _plan_workers(gpus, None, "cpu") == (2, {"num_cpus": 4})
+    assert _plan_workers(nodes({"CPU": 8}), 3, None) == (3, {"num_cpus": 2})
     for cluster, workers, device in [(gpus, 4, None), (gpus, 13, "cpu"), (nodes({"CPU": 8}), None, "cuda")]:
         with pytest.raises(JobError, match="each worker needs one"):
-            _share(cluster, workers, device)
+            _plan_workers(cluster, workers, device)
 
 
 def test_the_callable_answers_as_the_command_does(generate, target, tmp_path):
@@ -151,3 +151,13 @@ def test_the_callable_takes_the_commands_template_and_settings(generate, target,
     out = stage({"id": np.array([1, 2]), "word": np.array(["a", "b"]), "n": np.array([2, np.nan])})
     for name in ("text", "samples", "tokens", "logprobs", "top_logprobs", "prompt_logprobs"):
         assert expected[0][name] and list(out[name]) == [record.get(name, []) for record in expected]
+
+
+def test_the_callable_reads_ids_and_column_names_as_the_command_does(generate, target, tmp_path):
+    stage = Generate(target, temperature=1, max_new_tokens=6, device="cpu")
+    (expected,) = generate(
+        "--input", write_rows(tmp_path / "in.jsonl", [{"ID": 0, "prompt": "a"}]), "--temperature", 1
+    ).records
+    assert stage({"ID": [0], "prompt": ["a"]})["text"] == [expected["text"]]
+    assert stage({"id": [""], "prompt": ["a"]})["text"] == stage({"prompt": ["a"]})["text"]
+    assert "answers" in stage({"Turns": [["a"]]})

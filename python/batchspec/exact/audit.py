@@ -102,7 +102,8 @@ def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
     if watch.finding:
         hint = '; try experts_implementation="eager"' if "Experts)" in watch.finding else ""
         raise UnsupportedModelError(watch.finding + hint)
-    for _, place in watch.unfilled.values():
+    if watch.unfilled:
+        _, place = next(iter(watch.unfilled.values()))
         raise UnsupportedModelError(
             f"{place} runs a kernel of its own, which is not known to be batch-invariant"
         )

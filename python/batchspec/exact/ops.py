@@ -70,7 +70,7 @@ def var(
 def norm(
     x: Tensor, p: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
 ) -> Tensor | None:
-    if p not in (2, "fro") or out is not None:
+    if p not in (2, "fro"):
         return None
     return _reduce(lambda rows: elementwise(torch.sqrt, _sum(rows.square())), x, dim, keepdim, dtype)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from batchspec.messages import Request, Result
@@ -37,7 +37,7 @@ class Answerer:
         # Some tokenizers drop the leading space of a token that is decoded alone.
         before = tokenizer.encode("a", add_special_tokens=False)
         skip = len(tokenizer.decode(before))
-        self._spell = functools.cache(lambda token: tokenizer.decode([*before, token])[skip:])
+        self._text_of = functools.cache(lambda token: tokenizer.decode([*before, token])[skip:])
         try:
             # Otherwise a bad flag would be reported as a fault of every row.
             self.decoder.engine(**combine(self.settings, {})).close()
@@ -52,18 +52,19 @@ class Answerer:
         running: dict[int, tuple[Answer, list[Any]]] = {}
 
         def finish(answer: Answer) -> None:
-            emit(self.format.write(answer, self.target_name, self._spell) | answer.row.kept)
+            emit(self.format.write(answer, self.target_name, self._text_of) | answer.row.kept)
+
+        def fail(answer: Answer, reason: str | None) -> None:
+            finish(Answer(replace(answer.row, error=reason)))
 
         def advance(answer: Answer) -> None:
-            if answer.error or len(answer.results) >= len(answer.row.turns):
+            if answer.row.error or len(answer.results) >= len(answer.row.turns):
                 return finish(answer)
             try:
                 request = self._request(answer)
                 running[engine.add(request)] = answer, [None] * request.settings["num_return_sequences"]
             except (ValueError, TypeError) as error:
-                finish(
-                    Answer.failure(answer.row, f"the decoder refused the prompt: {error.__cause__ or error}")
-                )
+                fail(answer, f"the decoder refused the prompt: {error.__cause__ or error}")
 
         def step() -> None:
             for update in engine.step():
@@ -73,14 +74,14 @@ class Answerer:
                 samples[update.sample] = update.result
                 if update.result.finish_reason == "error":
                     engine.abort(update.index)  # its other samples
-                    finish(Answer.failure(running.pop(update.index)[0].row, update.result.error))
+                    fail(running.pop(update.index)[0], update.result.error)
                 elif all(samples):
                     answer.results += running.pop(update.index)[1]
                     advance(answer)
 
         with self.decoder.engine() as engine:
             for row in rows:
-                advance(Answer.failure(row, row.error) if row.error else Answer(row))
+                advance(Answer(row))
                 while engine.num_unfinished and not (engine._has_room and ready()):
                     step()
             while engine.num_unfinished:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from batchspec.progress import Tokens
+from batchspec.stats import Stats
 
 from .answers import Answerer
 from .errors import JobError, first_line
@@ -17,10 +17,11 @@ from .records import Record, Row
 
 # A task's last rows leave its batch part empty, and a worker that dies loses its task.
 _BATCHES_PER_TASK = 16
+_COUNTERS = [name for name in vars(Stats()) if name.startswith("num_")]
 
 
 class Worker:
-    """Takes pickled lists of rows. Gives for each its records and token counts, or the job's error."""
+    """Takes pickled lists of rows. Gives for each its records and statistics, or the job's error."""
 
     def __init__(self, load: Callable[[], Answerer]) -> None:
         self._load = load
@@ -29,7 +30,7 @@ class Worker:
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"outcome": [pickle.dumps(self._answer(pickle.loads(rows))) for rows in batch["rows"]]}
 
-    def _answer(self, rows: list[Row]) -> tuple[list[Record], Tokens] | JobError:
+    def _answer(self, rows: list[Row]) -> tuple[list[Record], Stats] | JobError:
         try:
             # Loaded here, since an error in the constructor reaches the driver only as a traceback.
             self._answerer = self._answerer or self._load()
@@ -37,7 +38,7 @@ class Worker:
             return error
         records: list[Record] = []
         self._answerer.answer(rows, records.append)
-        return records, Tokens.of(self._answerer.decoder.stats)
+        return records, self._answerer.decoder.stats
 
 
 class Cluster:
@@ -51,8 +52,8 @@ class Cluster:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         self._load = load
         self._task_size = _BATCHES_PER_TASK * options.get("batch_size", 8)
-        self._workers, self._resources = _share(ray.nodes(), workers, options.get("device"))
-        self.tokens = Tokens()  # of the tasks that have ended
+        self._workers, self._resources = _plan_workers(ray.nodes(), workers, options.get("device"))
+        self.stats = Stats()  # of the tasks that have ended
 
     def answer(self, rows: Iterator[Row], emit: Callable[[Record], None], num_rows: int | None) -> None:
         import pyarrow
@@ -72,13 +73,14 @@ class Cluster:
             compute=ray.data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
             **self._resources,
         )
-        for records, counts in _outcomes(dataset):
+        for records, stats in _outcomes(dataset):
             for record in records:
                 emit(record)
-            self.tokens = Tokens(*map(sum, zip(self.tokens, counts, strict=True)))
+            for name in _COUNTERS:
+                vars(self.stats)[name] += getattr(stats, name)
 
 
-def _outcomes(dataset: Any) -> Iterator[tuple[list[Record], Tokens]]:
+def _outcomes(dataset: Any) -> Iterator[tuple[list[Record], Stats]]:
     from ray.exceptions import RayError
 
     try:
@@ -92,7 +94,7 @@ def _outcomes(dataset: Any) -> Iterator[tuple[list[Record], Tokens]]:
         raise JobError(f"a Ray worker failed: {first_line(getattr(error, 'cause', error))}") from error
 
 
-def _share(
+def _plan_workers(
     nodes: list[dict[str, Any]], workers: int | None, device: str | None
 ) -> tuple[int, dict[str, int]]:
     """How many workers to start, and what each reserves: a GPU, or else an even share of the cores."""

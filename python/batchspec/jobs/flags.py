@@ -47,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
     ray.add_argument("--workers", type=_positive, metavar="N", help="default: one per GPU, or else per node")
 
     compare = command("compare", "Measure each --draft beside no draft and transformers' generate.", "append")
+    compare.set_defaults(keep=None, output_format="jsonl")
     add = compare.add_argument_group("comparison").add_argument
     add("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
     add("--limit", type=_positive, default=32, metavar="N", help="use the first N rows (default: 32)")

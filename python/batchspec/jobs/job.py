@@ -5,13 +5,14 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from batchspec.progress import Tokens, bar
+from batchspec.progress import bar, rates
+from batchspec.stats import Stats
 
 from . import cluster, formats, models
 from .answers import Answerer
@@ -20,7 +21,7 @@ from .formats import openai
 from .output import Output, OutputFile, open_output
 from .records import JSONL
 from .rows import Reader
-from .settings import DEFAULT_MAX_NEW_TOKENS, FIRST_ROW_SETTINGS
+from .settings import DEFAULT_MAX_NEW_TOKENS, ORIGINAL_ROW_SETTINGS
 from .source import Source, from_file, from_prompts
 
 OUTPUT_FORMATS = {"jsonl": JSONL, "openai": openai.RESULTS}
@@ -43,30 +44,19 @@ class Job:
     reader: Reader
     input: str | None
     prompts: list[str] | None
-    system: str | None = None
-    output_format: str = "jsonl"
-    setting_files: tuple[str, ...] = ()  # such as a schema's
+    system: str | None
+    output_format: str
+    setting_files: tuple[str, ...]  # such as a schema's
 
-    @contextmanager
-    def source(self, spool: bool) -> Iterator[Source]:
+    def source(self, spool: bool) -> AbstractContextManager[Source]:
         if self.input is None:
-            yield from_prompts(self.prompts or [], self.reader)
-        else:
-            with from_file(self.input, self.reader, spool) as source:
-                yield source
-
-    def identify_models(self) -> str:
-        """Fails early if either model cannot be found, and returns the target's version."""
-        version = models.identify(self.target, self.options)
-        if self.draft not in (None, *models.DRAFT_KEYWORDS, self.target):
-            models.identify(str(self.draft), self.options | {"revision": None})
-        return version
+            return nullcontext(from_prompts(self.prompts or [], self.reader))
+        return from_file(self.input, self.reader, spool)
 
     def load(self, name: str = "") -> Answerer:
-        decoder, format = (
-            models.load(self.target, self.draft, self.options),
-            OUTPUT_FORMATS[self.output_format],
-        )
+        """`name` is what records call the target."""
+        decoder = models.load(self.target, self.draft, self.options)
+        format = OUTPUT_FORMATS[self.output_format]
         return Answerer(decoder, self.settings, self.raw, self.system, format, name or self.target)
 
     def describe(self, source: Source, target_version: str) -> dict[str, Any]:
@@ -78,7 +68,7 @@ class Job:
             "template": reader.template and reader.template.text,
             "keep": list(reader.keep) or None,
             "output_format": None if self.output_format == "jsonl" else self.output_format,
-            "row_settings": None if reader.settings == FIRST_ROW_SETTINGS else reader.settings,
+            "row_settings": None if reader.settings == ORIGINAL_ROW_SETTINGS else reader.settings,
             **{name: self.options.get(name) for name in ("attn_implementation", "experts_implementation")},
         }
         return {
@@ -108,24 +98,26 @@ def run(
     inputs = [*filter(None, [job.input]), *job.setting_files]
     inputs += [str(file) for name in (job.target, job.draft) if name for file in models.files(Path(name))]
     with ExitStack() as stack:
-        output = stack.enter_context(open_output(path, format.outcome, inputs, resume, overwrite))
+        output = stack.enter_context(open_output(path, format, inputs, resume, overwrite))
+        file = output if isinstance(output, OutputFile) else None
         _warn_of_name(path)
         # Standard output carries records alone, whatever a library prints.
         stack.enter_context(redirect_stdout(sys.stderr))
-        if output.earlier is not None:  # a field that the first rows ignored stays ignored
-            job.reader.settings = tuple(output.earlier.get("row_settings", FIRST_ROW_SETTINGS))
-        source = stack.enter_context(job.source(spool=isinstance(output, OutputFile)))
+        if file and file.resumed_job is not None:  # a field that the first rows ignored stays ignored
+            job.reader.settings = tuple(file.resumed_job.get("row_settings", ORIGINAL_ROW_SETTINGS))
+        source = stack.enter_context(job.source(spool=file is not None))
         if source.num_rows is not None:
             _review_fields(job.reader)
-        target_version = job.identify_models()
-        if isinstance(output, OutputFile):
-            output.prepare(job.describe(source, target_version), source.num_rows or 0)
-        missing = (row for row in source.rows if row.number not in output)
-        if output.num_rows == source.num_rows:
-            print(f"all {output.num_rows:,} rows were already written", file=sys.stderr)
+        target_version = models.find(job.target, [job.draft], job.options)
+        if file:
+            file.prepare(job.describe(source, target_version), source.num_rows or 0)
+        missing = (row for row in source.rows if row.number not in output.finished)
+        num_missing = source.num_rows and source.num_rows - len(output.finished)
+        if num_missing == 0:
+            print(f"all {source.num_rows:,} rows were already written", file=sys.stderr)
         elif ray is None:
             answerer = job.load()
-            with _report(output, source.num_rows, lambda: Tokens.of(answerer.decoder.stats), quiet):
+            with _report(output, source.num_rows, lambda: answerer.decoder.stats, quiet):
                 answerer.answer(missing, output.write, source.ready)
         else:
             stack.enter_context(cluster.connect(ray, workers, job.options.get("device")))
@@ -133,26 +125,27 @@ def run(
             moved = replace(job, target=_absolute(job.target), draft=job.draft and _absolute(job.draft))
             moved = replace(moved, reader=Reader(), prompts=None)  # they get rows that are already read
             pool = cluster.Cluster(partial(moved.load, job.target), job.options, workers)
-            with _report(output, source.num_rows, lambda: pool.tokens, quiet):
-                pool.answer(missing, output.write, source.num_rows and source.num_rows - output.num_rows)
+            with _report(output, source.num_rows, lambda: pool.stats, quiet):
+                pool.answer(missing, output.write, num_missing)
         if source.num_rows is None:
-            if not output.num_rows:
+            if not output.finished:
                 raise JobError("the input has no rows")
             _review_fields(job.reader)
     return output
 
 
 @contextmanager
-def _report(output: Output, total: int | None, tokens: Callable[[], Tokens], quiet: bool) -> Iterator[None]:
-    earlier, start = output.num_rows, time.monotonic()
-    with bar(lambda: output.num_rows, total, tokens, quiet):
+def _report(output: Output, total: int | None, stats: Callable[[], Stats], quiet: bool) -> Iterator[None]:
+    earlier, start = len(output.finished), time.monotonic()
+    with bar(lambda: len(output.finished), total, stats, quiet):
         yield
     if not quiet:
-        seconds, rows, counts = time.monotonic() - start, output.num_rows - earlier, tokens()
-        cached = f", {counts.cached / counts.prompt:.0%} of prompt tokens cached" if counts.prompt else ""
+        seconds, rows, last = time.monotonic() - start, len(output.finished) - earlier, stats()
+        prompt, cached = last.num_prompt_tokens, last.num_cached_prompt_tokens
         print(
             f"{rows:,} row{'s' * (rows != 1)}{f' (and {earlier:,} before)' if earlier else ''}, "
-            f"{counts.generated:,} tokens in {seconds:,.1f} s: {counts.rates(seconds)}{cached}",
+            f"{last.num_generated_tokens:,} tokens in {seconds:,.1f} s: {rates(last, seconds)}"
+            + (f", {cached / prompt:.0%} of prompt tokens cached" if prompt else ""),
             file=sys.stderr,
         )
 

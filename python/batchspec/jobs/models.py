@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,16 @@ _BLOCK_BYTES = 2**14
 _BLOCKS = 2**12
 
 
-def identify(name: str, options: Mapping[str, Any]) -> str:
+def find(target: str, drafts: Iterable[str | None], options: Mapping[str, Any]) -> str:
+    """Fails early if any model cannot be found, and returns the target's version."""
+    version = _version(target, options)
+    for draft in drafts:
+        if draft is not None and draft not in (*DRAFT_KEYWORDS, target):
+            _version(draft, {**options, "revision": None})
+    return version
+
+
+def _version(name: str, options: Mapping[str, Any]) -> str:
     """What tells this version of a model from another: a digest of its folder, or its commit on the Hub."""
     folder = Path(name)
     if folder.is_dir():
@@ -88,9 +97,8 @@ def _commit(name: str, options: Mapping[str, Any]) -> str:
     except Exception:
         if isinstance(cached := try_to_load_from_cache(name, "adapter_config.json", **place), str):
             return Path(cached).parent.name
-        reason = "is not a folder or in the local cache" + (
-            "" if offline else ", and the Hub cannot be reached"
-        )
+        reason = "is not a folder or in the local cache"
+        reason += "" if offline else ", and the Hub cannot be reached"
     finally:
         logging.set_verbosity(verbosity)
     raise JobError(f"{name} {reason}")

@@ -6,34 +6,27 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 from .errors import JobError
-from .records import Record
+from .records import Record, RecordFormat
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
-Outcome = Callable[[Record], tuple[int, bool]]
-
 
 class Output:
     """Records on a stream, such as standard output."""
 
-    def __init__(self, stream: IO[bytes], outcome: Outcome) -> None:
-        self._stream, self._outcome = stream, outcome
-        self.earlier: dict[str, Any] | None = None  # the description of the job that is being resumed
-        self._finished = bytearray()  # indexed by row number
-        self.num_rows = 0
+    def __init__(self, stream: IO[bytes], format: RecordFormat) -> None:
+        self._stream, self._format = stream, format
+        self.finished: set[int] = set()  # row numbers
         self.num_errors = 0
-
-    def __contains__(self, row: int) -> bool:
-        return row < len(self._finished) and bool(self._finished[row])
 
     def write(self, record: Record) -> None:
         line = json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS) + "\n"
@@ -45,18 +38,16 @@ class Output:
         self._note(record)
 
     def _note(self, record: Record) -> None:
-        row, failed = self._outcome(record)
-        self._finished.extend(bytes(max(0, row + 1 - len(self._finished))))
-        self._finished[row] = 1
-        self.num_rows += 1
-        self.num_errors += failed
+        self.num_errors += self._format.failed(record)
+        self.finished.add(self._format.row_number(record))
 
 
 class OutputFile(Output):
     """Records in a locked file. Nothing in it changes until the first record is written."""
 
-    def __init__(self, stream: IO[bytes], outcome: Outcome, path: Path, resume: bool) -> None:
-        super().__init__(stream, outcome)
+    def __init__(self, stream: IO[bytes], format: RecordFormat, path: Path, resume: bool) -> None:
+        super().__init__(stream, format)
+        self.resumed_job: dict[str, Any] | None = None
         self._path = path
         self._job_path = Path(f"{path}.job")
         self._job: dict[str, Any] = {}
@@ -65,7 +56,7 @@ class OutputFile(Output):
         self._started = False
         if resume and os.fstat(stream.fileno()).st_size:
             try:
-                self.earlier = dict(json.loads(self._job_path.read_bytes()))
+                self.resumed_job = dict(json.loads(self._job_path.read_bytes()))
             except (OSError, ValueError, TypeError):
                 raise JobError(
                     f"cannot resume: {self._job_path}, which describes the job, is missing or damaged; "
@@ -75,8 +66,8 @@ class OutputFile(Output):
     def prepare(self, job: dict[str, Any], num_rows: int) -> None:
         """`job` holds all that decides the records, and a resumed job must have the same."""
         self._job = {"format_version": FORMAT_VERSION, **job}
-        if self.earlier is not None:
-            self._check_same_job(self.earlier)
+        if self.resumed_job is not None:
+            self._check_same_job(self.resumed_job)
             self._read_finished(num_rows)
 
     def write(self, record: Record) -> None:
@@ -122,8 +113,8 @@ class OutputFile(Output):
                 if not line.endswith(b"\n"):
                     break
                 try:
-                    record = json.loads(line)
-                    if not 1 <= (row := self._outcome(record)[0]) <= num_rows or row in self:
+                    row = self._format.row_number(record := json.loads(line))
+                    if row not in range(1, num_rows + 1) or row in self.finished:
                         raise ValueError
                     self._note(record)
                 except (ValueError, KeyError, TypeError):
@@ -138,7 +129,7 @@ class OutputFile(Output):
 
 @contextmanager
 def open_output(
-    path: str, outcome: Outcome, inputs: list[str], resume: bool, overwrite: bool
+    path: str, format: RecordFormat, inputs: list[str], resume: bool, overwrite: bool
 ) -> Iterator[Output]:
     file = Path(path)  # which drops a final slash, so every check must be of this name
     to_file = path != "-" and (file.is_file() or not file.exists())
@@ -151,13 +142,13 @@ def open_output(
         raise JobError(f"the input and {file}.job, which would describe the job, are the same file")
     if to_file:
         with _claim(file, may_exist=resume or overwrite) as stream:
-            output = OutputFile(stream, outcome, file, resume)
+            output = OutputFile(stream, format, file, resume)
             yield output
             output.start()
             output.sync()
     else:
         with nullcontext(sys.stdout.buffer) if path == "-" else _open(path, "wb") as stream:
-            yield Output(stream, outcome)
+            yield Output(stream, format)
 
 
 def _identity(name: str | Path, standard: IO[str]) -> tuple[int, int] | None:

@@ -9,7 +9,7 @@ from typing import IO, Any
 from . import formats
 from .errors import JobError
 from .formats import openai
-from .formats.jsonl import parse, unique
+from .formats.jsonl import decoded, unique_fields
 from .formats.table import field_name
 from .records import Row
 from .settings import ROW_SETTINGS, parse_settings
@@ -48,10 +48,9 @@ class Reader:
         # A line of text can fill a template of one column.
         required = len(self.prompt_fields) > 1 if self.template else self.prompt_fields != PROMPT_FIELDS
         columns = formats.Columns(self.prompt_fields, ("id", *self.settings, *self.keep.values()), required)
+        entries = formats.read(stream, name, self.format, self.encoding, columns)
         try:
-            for number, (line, value) in enumerate(
-                formats.read(stream, name, self.format, self.encoding, columns), 1
-            ):
+            for number, (line, value) in enumerate(entries, 1):
                 row = self.row(number, value, line)
                 if str(row.id) in ids:
                     row.error = row.error or f"duplicate id {row.id!r:.80}"
@@ -61,7 +60,7 @@ class Reader:
             raise JobError(f"{name}: {error}") from None
 
     def row(self, number: int, value: Any, line: int | None = None) -> Row:
-        row = Row(number, number, line, kept=dict.fromkeys(self.keep))
+        row = Row(number, line=line, kept=dict.fromkeys(self.keep))
         try:
             fields = self._fields(value)
             self.unseen.difference_update(fields)
@@ -69,15 +68,15 @@ class Reader:
                 _check_text(kept := {name: fields.get(column) for name, column in self.keep.items()})
                 row.kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)  # JSON has no NaN
             if self._is_request(fields):
-                row.id = id_ if isinstance(id_ := fields["custom_id"], str) else _identifier(id_)
+                row.own_id = id_ if isinstance(id_ := fields["custom_id"], str) else _identifier(id_)
                 body = openai.unpack(fields, ROW_SETTINGS)
                 row.turns, row.settings, row.raw = self._turns(body), parse_settings(body), "prompt" in body
                 used: Sequence[str] = openai.FIELDS
             else:
-                row.id = number if _is_empty(fields.get("id")) else _identifier(fields["id"])
+                row.own_id = None if _is_empty(fields.get("id")) else _identifier(fields["id"])
                 row.turns = [self.template.fill(fields)] if self.template else self._turns(fields)
-                given = {name: item for name, item in fields.items() if self._has_value(name, item)}
-                row.settings = parse_settings(given, self.settings)
+                given = {name: item for name, item in fields.items() if self._is_setting(name, item)}
+                row.settings = parse_settings(given)
                 used = ("id", *self.settings, *self.prompt_fields)
             _check_text([row.id, row.turns, row.settings])
             unused = fields.keys() - used - {*self.keep.values()}
@@ -96,16 +95,16 @@ class Reader:
             return {self.prompt_fields[0]: value}
         if not isinstance(value, dict):
             raise ValueError(f"a row must be an object or a string, not {value!r:.40}")
-        return unique([(field_name(key), item) for key, item in value.items()])
+        return unique_fields([(field_name(key), item) for key, item in value.items()])
 
     def _is_request(self, fields: dict[str, Any]) -> bool:
         has_prompt = self.prompt_fields != PROMPT_FIELDS or any(map(fields.get, PROMPT_FIELDS))
         return not has_prompt and "custom_id" in fields and "body" in fields
 
-    def _has_value(self, name: str, value: Any) -> bool:
-        """Whether a field can be a setting. A stop string may be all spaces."""
+    def _is_setting(self, name: str, value: Any) -> bool:
+        """A stop string may be all spaces."""
         blank = value in (None, "") if name in ("stop_strings", "stop") else _is_empty(value)
-        return not blank and name not in self.prompt_fields
+        return not blank and name in self.settings and name not in self.prompt_fields
 
     def _turns(self, fields: dict[str, Any]) -> list[Any]:
         if not fields.keys() & self.prompt_fields:
@@ -121,7 +120,7 @@ class Reader:
         name, value = filled[0], fields[filled[0]]
         if isinstance(value, str) and name not in ("messages", "turns"):
             return [value]
-        items = parse(0, value).value if isinstance(value, str) else value
+        items = decoded(value)
         if isinstance(items, list) and items:
             if name not in ("prompt", "messages") and all(isinstance(item, str) for item in items):
                 if any(map(_is_empty, items)):

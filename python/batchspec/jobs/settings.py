@@ -3,10 +3,10 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .formats.jsonl import parse
+from .formats.jsonl import decoded
 
 DEFAULT_MAX_NEW_TOKENS = 256
 MAX_SAMPLES = 128
@@ -46,7 +46,7 @@ def _boolean(value: Any) -> bool:
 
 def _strings(value: Any) -> list[str]:
     if isinstance(value, str):
-        value = parse(0, value).value if re.match(r'\s*\[\s*"', value) else [value]
+        value = decoded(value) if re.match(r'\s*\[\s*"', value) else [value]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return value
     raise ValueError("a string or a JSON list of strings")
@@ -62,11 +62,8 @@ def _between(lowest: int, highest: int) -> Callable[[Any], int]:
 
 
 def _json(kind: Any, description: str) -> Callable[[Any], Any]:
-    """A table holds such a value as JSON text."""
-
     def read(value: Any) -> Any:
-        value = parse(0, value).value if isinstance(value, str) and kind is not str else value
-        if not isinstance(value, kind):
+        if not isinstance(value := value if kind is str else decoded(value), kind):
             raise ValueError(description)
         return value
 
@@ -123,12 +120,12 @@ OPENAI_NAMES = {
 }
 ROW_SETTINGS = (*SETTINGS, *OPENAI_NAMES)
 # All that rows could set when a job's description did not yet list them.
-FIRST_ROW_SETTINGS = ROW_SETTINGS[: ROW_SETTINGS.index("seed") + 1]
+ORIGINAL_ROW_SETTINGS = ROW_SETTINGS[: ROW_SETTINGS.index("seed") + 1]
 
 
-def parse_settings(fields: Mapping[str, Any], names: Collection[str] = ROW_SETTINGS) -> dict[str, Any]:
+def parse_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for name in filter(names.__contains__, fields):
+    for name in filter(ROW_SETTINGS.__contains__, fields):
         setting = OPENAI_NAMES.get(name, name)
         try:
             value = (_response_format if name == "response_format" else SETTINGS[setting])(fields[name])
@@ -149,9 +146,8 @@ def combine(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
         elif any(name in level for name in _SAMPLING) or level.get("num_return_sequences", 1) > 1:
             settings["do_sample"] = True
     if settings.get("temperature") == 0 or settings.get("do_sample") is False:
-        return {name: value for name, value in settings.items() if name not in _SAMPLING} | {
-            "do_sample": False
-        }
+        settings = {name: value for name, value in settings.items() if name not in _SAMPLING}
+        settings["do_sample"] = False
     return settings
 
 

@@ -46,12 +46,16 @@ def from_file(path: str, reader: Reader, spool: bool) -> Iterator[Source]:
             raise JobError(f"cannot read {path}: {error.strerror}") from None
         if path == "-" or not stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
             if not spool:
-                yield Source(reader.read(stream, name)) if stream.seekable() else _live(stream, reader, name)
+                yield (
+                    Source(reader.read(stream, name))
+                    if stream.seekable()
+                    else _from_pipe(stream, reader, name)
+                )
                 return
             pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, stream)
             stream.seek(0)
-        stamp = _stamp(stream)
+        stamp = _size_and_time(stream)
         num_rows = sum(1 for _ in reader.read(stream, name))
         if not num_rows:
             raise JobError(f"{name} has no rows")
@@ -68,13 +72,13 @@ def from_file(path: str, reader: Reader, spool: bool) -> Iterator[Source]:
             check_unchanged()
 
         def check_unchanged() -> None:
-            if _stamp(stream) != stamp:
+            if _size_and_time(stream) != stamp:
                 raise JobError(f"{name} changed while the job was reading it")
 
         yield Source(rows(), num_rows, digest.hexdigest()[:16])
 
 
-def _live(pipe: IO[bytes], reader: Reader, name: str) -> Source:
+def _from_pipe(pipe: IO[bytes], reader: Reader, name: str) -> Source:
     """A thread waits on the pipe, so that the rows which have come are decoded meanwhile."""
     arrived: queue.Queue[Row | Exception | None] = queue.Queue(_ROWS_AHEAD)
     # Its own descriptor: closing a stream, as Python does at exit, would wait for the thread's read.
@@ -99,6 +103,6 @@ def _live(pipe: IO[bytes], reader: Reader, name: str) -> Source:
     return Source(rows(), ready=lambda: not arrived.empty())
 
 
-def _stamp(stream: IO[bytes]) -> tuple[int, int]:
+def _size_and_time(stream: IO[bytes]) -> tuple[int, int]:
     status = os.fstat(stream.fileno())
     return status.st_size, status.st_mtime_ns

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from ..errors import JobError
 from . import json, jsonl, parquet, table, text
 
-_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv"}
-_SUFFIXES[".parquet"] = "parquet"
+_SUFFIXES = {f".{name}": name for name in ("jsonl", "json", "csv", "tsv", "parquet")} | {".ndjson": "jsonl"}
 
 
 class Columns(NamedTuple):

@@ -28,11 +28,8 @@ def read(lines: Lines, in_array: bool) -> Iterator[Entry]:
             if len(row) <= MAX_ROW_CHARACTERS and not between_rows:
                 row += token
             if row and (between_rows or (mark == "}" and depth == in_array)):
-                yield (
-                    parse(start, row)
-                    if len(row) <= MAX_ROW_CHARACTERS
-                    else Entry(start, ValueError(OVERSIZED))
-                )
+                fits = len(row) <= MAX_ROW_CHARACTERS
+                yield parse(start, row) if fits else Entry(start, ValueError(OVERSIZED))
                 row = ""
         if in_string and text.endswith("\n"):
             raise JobError(f"line {line}: a quote is not closed, so the rows after it cannot be told apart")

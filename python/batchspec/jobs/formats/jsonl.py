@@ -19,7 +19,7 @@ def read(lines: Lines) -> Iterator[Entry]:
 
 def parse(line: int, source: str) -> Entry:
     try:
-        return Entry(line, json.loads(source, object_pairs_hook=unique))
+        return Entry(line, json.loads(source, object_pairs_hook=unique_fields))
     except json.JSONDecodeError as error:
         reason = f"invalid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
         return Entry(line + error.lineno - 1, ValueError(reason))
@@ -27,7 +27,12 @@ def parse(line: int, source: str) -> Entry:
         return Entry(line, error if isinstance(error, ValueError) else ValueError("it is nested too deeply"))
 
 
-def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def decoded(value: Any) -> Any:
+    """A table holds a list or an object as JSON text. Text that is not JSON gives its ValueError."""
+    return parse(0, value).value if isinstance(value, str) else value
+
+
+def unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"the field {name[:40]!r} appears twice")

@@ -7,8 +7,8 @@ from typing import Any
 
 from batchspec.messages import Result
 
-from ..records import Answer, Record, RecordFormat, Spell, finite
-from .jsonl import parse
+from ..records import Answer, Record, RecordFormat, TokenText, finite
+from .jsonl import decoded
 
 FIELDS = ("custom_id", "method", "url", "body")
 _PROMPTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
@@ -32,8 +32,7 @@ _ID = "batch_req_"
 
 def unpack(request: dict[str, Any], settings: Collection[str]) -> dict[str, Any]:
     """The fields of the plain row that asks the same. What a body asks and we cannot do is an error."""
-    url, body = request.get("url"), request["body"]
-    body = parse(0, body).value if isinstance(body, str) else body
+    url, body = request.get("url"), decoded(request["body"])
     if not isinstance(url, str) or url not in _PROMPTS or request.get("method", "POST") != "POST":
         raise ValueError(f"a request must be a POST to {' or '.join(_PROMPTS)}, and its url is {url!r:.40}")
     prompt = _PROMPTS[url]
@@ -58,14 +57,14 @@ def _with_known_role(message: Any) -> Any:
     return message | {"role": "system"} if renamed else message
 
 
-def _record(answer: Answer, target: str, spell: Spell) -> Record:
+def _record(answer: Answer, target: str, text_of: TokenText) -> Record:
     row = answer.row
     record = {"id": f"{_ID}{row.number}", "custom_id": str(row.id), "response": None, "error": None}
-    if answer.error:
-        return record | {"error": {"code": "invalid_request", "message": answer.error}}
+    if row.error:
+        return record | {"error": {"code": "invalid_request", "message": row.located_error}}
     choices = []
     for index, result in enumerate(answer.samples):
-        choice = (_completion if row.raw else _chat)(result, spell)
+        choice = (_completion if row.raw else _chat)(result, text_of)
         if result.prompt_logprobs is not None:
             choice["prompt_logprobs"] = list(map(finite, result.prompt_logprobs))
         choices.append({"index": index, **choice, "finish_reason": result.finish_reason})
@@ -84,9 +83,9 @@ def _record(answer: Answer, target: str, spell: Spell) -> Record:
     return record | {"response": {"status_code": 200, "request_id": f"req_{row.number}", "body": body}}
 
 
-def _chat(result: Result, spell: Spell) -> Record:
+def _chat(result: Result, text_of: TokenText) -> Record:
     def entry(token: int, logprob: float) -> Record:
-        text = spell(token)
+        text = text_of(token)
         data = None if "\ufffd" in text else list(text.encode())  # a part of a character has no text
         return {"token": text, "logprob": finite(logprob), "bytes": data}
 
@@ -104,14 +103,14 @@ def _chat(result: Result, spell: Spell) -> Record:
     return choice
 
 
-def _completion(result: Result, spell: Spell) -> Record:
+def _completion(result: Result, text_of: TokenText) -> Record:
     choice: Record = {"text": result.text, "logprobs": None}
     if result.logprobs is not None:
-        tokens, tops = list(map(spell, result.token_ids)), result.top_logprobs
+        tokens, tops = list(map(text_of, result.token_ids)), result.top_logprobs
         choice["logprobs"] = {
             "tokens": tokens,
             "token_logprobs": list(map(finite, result.logprobs)),
-            "top_logprobs": tops and [{spell(id_): finite(top[id_]) for id_ in top} for top in tops],
+            "top_logprobs": tops and [{text_of(id_): finite(top[id_]) for id_ in top} for top in tops],
             "text_offset": [0, *accumulate(map(len, tokens[:-1]))],
         }
     return choice
@@ -120,5 +119,6 @@ def _completion(result: Result, spell: Spell) -> Record:
 RESULTS = RecordFormat(
     ("id", "custom_id", "response", "error"),
     _record,
-    lambda record: (int(str(record["id"]).removeprefix(_ID)), record["error"] is not None),
+    lambda record: int(str(record["id"]).removeprefix(_ID)),
+    lambda record: record["error"] is not None,
 )

@@ -1,5 +1,6 @@
 """Parquet, read a few rows at a time."""
 
+import gzip
 import json
 import shutil
 import tempfile
@@ -15,7 +16,8 @@ def read(stream: IO[bytes]) -> Iterator[Entry]:
         from pyarrow import ArrowException, parquet
     except ImportError:
         raise JobError("Parquet needs pyarrow: pip install 'batchspec[parquet]'") from None
-    if not stream.seekable():  # the index of a Parquet file is at its end
+    # The index is at the end, and gzip seeks backwards only by starting again.
+    if not stream.seekable() or isinstance(stream, gzip.GzipFile):
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
             yield from read(copy)
@@ -33,9 +35,8 @@ def _entry(row: dict[str, Any]) -> Entry:
     text = json.dumps(row, ensure_ascii=False, default=str)
     if len(text) > MAX_ROW_CHARACTERS:
         return Entry(0, ValueError(OVERSIZED))
-    return Entry(
-        0, dict.fromkeys(row) | json.loads(text, object_hook=_present, parse_constant=lambda _: None)
-    )
+    fields = json.loads(text, object_hook=_present, parse_constant=lambda _: None)
+    return Entry(0, dict.fromkeys(row) | fields)
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

@@ -28,9 +28,7 @@ class _Borrowed(io.TextIOWrapper):
 
 def read_lines(stream: IO[bytes], head: bytes, encoding: str | None) -> Lines:
     """Numbered lines; a long one comes in parts. Bad bytes become surrogates, which fail only their row."""
-    if encoding is None or head.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
-        encoding = json.detect_encoding(head)
-    line = 1
+    encoding, line = encoding or json.detect_encoding(head), 1
     try:
         file = _Borrowed(stream, encoding, "surrogateescape")
         while text := file.readline(MAX_ROW_CHARACTERS + 2):
