@@ -66,6 +66,14 @@ std::vector<int64_t> gumbel_argmax(uintptr_t scores, std::array<int64_t, 3> shap
                                 pointer<int64_t>(tokens), threads);
 }
 
+void keep_top_k(uintptr_t scores, int64_t rows, int64_t size, uintptr_t counts, int threads) {
+  kernels::keep_top_k(pointer<float>(scores), rows, size, pointer<int64_t>(counts), threads);
+}
+
+void drop_tail(uintptr_t scores, int64_t rows, int64_t size, uintptr_t shares, int bits, int threads) {
+  kernels::drop_tail(pointer<float>(scores), rows, size, pointer<float>(shares), bits, threads);
+}
+
 }  // namespace
 
 void bind_realign(pybind11::module_& module) {
@@ -75,4 +83,6 @@ void bind_realign(pybind11::module_& module) {
   module.def("move_rows", move_rows, without_gil);
   module.def("accept", accept_drafts, without_gil);
   module.def("gumbel_argmax", gumbel_argmax, without_gil);
+  module.def("keep_top_k", keep_top_k, without_gil);
+  module.def("drop_tail", drop_tail, without_gil);
 }

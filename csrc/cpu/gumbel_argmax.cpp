@@ -29,13 +29,6 @@ double noise(uint64_t bits) {
 // Several times the distance that fp32 logarithms and one fp32 sum can put between two totals near this one.
 double margin(double total) { return 4e-5 + std::abs(total) * 0x1p-21; }
 
-template <typename To, typename From>
-To from_bits(From bits) {
-  To value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
 // The score, rounded to fp32, that has a rank other than NaN's.
 template <typename Bits>
 float score_of(Bits rank, Bits infinity) {

@@ -8,6 +8,13 @@
 
 namespace specdec::realign {
 
+template <typename To, typename From>
+To from_bits(From bits) {
+  To value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
 // An integer that orders the bits of floats as torch.argmax does: all NaNs tie at the top, and -0.0 ties with
 // 0.0. Integer maxima vectorise in every float format, with no conversion and no fast-math.
 template <typename Bits>

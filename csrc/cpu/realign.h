@@ -54,6 +54,9 @@ void move_rows(const std::vector<CacheTensor>& kv, int64_t slots, const std::vec
 void accept(const Logits& logits, Matrix draft, int64_t* lengths, int64_t* next_tokens, int threads);
 // Fills contiguous [B, K + 1] tokens, but for the indices that it returns, where rounding decides the token.
 std::vector<int64_t> gumbel_argmax(const Logits& scores, Matrix keys, Matrix greedy, int64_t* tokens, int threads);
+// Both work in place on contiguous [rows, size] scores. The best token's mass is 2^bits.
+void keep_top_k(float* scores, int64_t rows, int64_t size, const int64_t* counts, int threads);
+void drop_tail(float* scores, int64_t rows, int64_t size, const float* shares, int bits, int threads);
 
 // Runs body(0) to body(count - 1), which must not throw. `bytes` is about how much they touch in all: a small
 // job is done before other threads would wake.

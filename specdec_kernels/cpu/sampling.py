@@ -21,3 +21,12 @@ def gumbel_argmax(scores: Tensor, keys: Tensor, greedy: Tensor) -> Tensor:
         one = slice(row, row + 1), slice(position, position + 1)
         tokens[one] = reference.gumbel_argmax(scores[one], keys[one], greedy[one])
     return tokens
+
+
+def keep_top_k(scores: Tensor, counts: Tensor) -> None:
+    native.keep_top_k(scores.data_ptr(), *scores.shape, counts.data_ptr(), torch.get_num_threads())
+
+
+def drop_tail(scores: Tensor, shares: Tensor) -> None:
+    bits = reference.mass_bits(scores.shape[1])
+    native.drop_tail(scores.data_ptr(), *scores.shape, shares.data_ptr(), bits, torch.get_num_threads())

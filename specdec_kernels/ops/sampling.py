@@ -1,4 +1,6 @@
-"""Sampling as an argmax under Gumbel noise that is a pure function of a key and the token id."""
+"""Top-k, top-p, and sampling as an argmax under Gumbel noise that follows from a key and the token id."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -25,6 +27,53 @@ def gumbel_argmax(scores: Tensor, keys: Tensor, greedy: Tensor, backend: str = "
         raise TypeError("scores must be a tensor, and so must keys and greedy")
     result: Tensor = _gumbel_argmax_op(scores.detach(), keys, greedy, backend)
     return result
+
+
+def keep_top_k(scores: Tensor, counts: Tensor, backend: str = "auto") -> None:
+    """Top-k in place: sets to -inf the scores below their row's k-th best. NaN ranks first.
+
+    Args:
+        scores: contiguous fp32 `[N, V]`.
+        counts: int64 `[N]`, each row's k. A row whose k is not positive stays as it is.
+    """
+    _truncate(_keep_top_k_op, scores, counts, backend)
+
+
+def drop_tail(scores: Tensor, shares: Tensor, backend: str = "auto") -> None:
+    """Top-p in place: sets to -inf the worst tokens that together have at most a share of the probability.
+
+    Of equal scores the lower ids go first, and the last of the best always stays. Probabilities are summed
+    as integers, so a row has the same bits in any batch and on any backend.
+
+    Args:
+        scores: contiguous fp32 `[N, V]`. A row whose maximum is NaN or infinite stays as it is.
+        shares: fp32 `[N]`, each row's `1 - top_p`. A row whose share is not positive stays as it is.
+    """
+    _truncate(_drop_tail_op, scores, shares, backend)
+
+
+def _truncate(op: Callable[..., None], scores: Tensor, limits: Tensor, backend: str) -> None:
+    check_backend(backend)
+    if not isinstance(scores, Tensor) or not isinstance(limits, Tensor):
+        raise TypeError("scores must be a tensor, and so must each row's limit")
+    op(scores.detach(), limits.detach(), backend)
+
+
+def _truncation(name: str, label: str, dtype: torch.dtype) -> Callable[..., None]:
+    def run(scores: Tensor, limits: Tensor, backend: str) -> None:
+        if scores.dtype != torch.float32 or limits.dtype != dtype:
+            raise TypeError(f"scores must be fp32 and {label} {dtype}, not {scores.dtype} and {limits.dtype}")
+        if scores.dim() != 2 or not 0 < scores.shape[1] < MOST_TOKENS or limits.shape != scores.shape[:1]:
+            shapes = f"{list(scores.shape)} and {list(limits.shape)}"
+            raise ValueError(f"scores must have shape [N, V] and {label} [N], not {shapes}")
+        if not scores.is_contiguous() or scores.device != limits.device:
+            raise ValueError(f"scores must be contiguous, and on the device of {label}")
+        # The copy is dense, and no write to the scores can reach it.
+        limits = limits.clone(memory_format=torch.contiguous_format)
+        getattr(select(backend, "sampling", scores.device), name)(scores, limits)
+        torch.autograd.graph.increment_version(scores)
+
+    return define(f"{name}(Tensor(a!) scores, Tensor {label}, str backend) -> ()", run, lambda *_: None)
 
 
 def _gumbel_argmax(scores: Tensor, keys: Tensor, greedy: Tensor, backend: str) -> Tensor:
@@ -54,3 +103,5 @@ _gumbel_argmax_op = define(
     _gumbel_argmax,
     lambda scores, keys, greedy, backend: keys.new_empty(keys.shape),
 )
+_keep_top_k_op = _truncation("keep_top_k", "counts", torch.int64)
+_drop_tail_op = _truncation("drop_tail", "shares", torch.float32)

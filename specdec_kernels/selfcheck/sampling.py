@@ -15,3 +15,11 @@ def check(backend: str, device: torch.device) -> None:
     inputs = [tensor.to(device) for tensor in (scores, keys, greedy)]
     if not torch.equal(*(load(name, "sampling").gumbel_argmax(*inputs) for name in (backend, "reference"))):
         raise RuntimeError("its tokens differ from the reference's")
+    counts = torch.tensor([3, 9, 1, 0, 50, 2000], device="cpu")
+    shares = torch.tensor([0.1, 0.1, 0.5, 1e-3, 0, 1], dtype=torch.float32, device="cpu")
+    for op, limits in (("keep_top_k", counts), ("drop_tail", shares)):
+        rows = [inputs[0].flatten(0, 1)[:, -2112:].float().contiguous() for _ in range(2)]
+        for name, own in zip((backend, "reference"), rows, strict=True):
+            getattr(load(name, "sampling"), op)(own, limits.to(device))
+        if not torch.equal(*(own.view(torch.int32) for own in rows)):
+            raise RuntimeError(f"the scores of its {op} differ from the reference's")

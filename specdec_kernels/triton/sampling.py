@@ -8,6 +8,9 @@ from torch import Tensor
 from specdec_kernels.reference.sampling import FIRST, GOLDEN, SECOND
 from specdec_kernels.triton.accept import NO_TOKEN, best_token, load_scores
 from specdec_kernels.triton.libdevice import log, log1p
+from specdec_kernels.triton.truncate import drop_tail, keep_top_k
+
+__all__ = ["drop_tail", "gumbel_argmax", "keep_top_k"]
 
 _BLOCK = 2048
 _MAX_PARTS = 32  # one warp compares them

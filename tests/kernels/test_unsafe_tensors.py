@@ -5,7 +5,7 @@ import torch
 
 import specdec_kernels
 from specdec_kernels import RaggedBatch
-from specdec_kernels.ops import fusions
+from specdec_kernels.ops import fusions, sampling
 from tests.kernels.numerics import normal
 
 
@@ -29,6 +29,8 @@ def calls():
         "gather_rows": (lambda a, b, i: specdec_kernels.gather_rows([a, b], i), [*kv, torch.tensor([1, 0])]),
         "accept": (specdec_kernels.accept, [*floats((2, 4, 5)), ids]),
         "gumbel_argmax": (specdec_kernels.gumbel_argmax, [*floats((2, 3, 5)), ids, keep.bool()]),
+        "keep_top_k": (sampling.keep_top_k, [*floats((2, 5)), torch.tensor([1, 2])]),
+        "drop_tail": (sampling.drop_tail, [*floats((2, 5)), torch.tensor([0.1, 0.5])]),
         "linear": (specdec_kernels.linear, floats((2, 4), (3, 4), (3,))),
         "rms_norm": (lambda *args: fusions.rms_norm(*args, 0.0, "wide", "reference"), floats((2, 4), (4,))),
         "rotary": (

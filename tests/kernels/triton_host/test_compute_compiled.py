@@ -127,6 +127,20 @@ def test_sampling_is_two_kernels_for_any_batch_and_reads_widely(compiled, target
     assert kernels[0].wide_loads and not any(kernel.spills for kernel in kernels)
 
 
+def launch_truncation(counts):
+    for rows in counts:
+        kernels, scores = backends.load("triton", "sampling"), torch.empty(rows, 151_936)
+        kernels.keep_top_k(scores, torch.empty(rows, dtype=torch.int64))
+        kernels.drop_tail(scores, torch.empty(rows))
+
+
+def test_top_k_and_top_p_are_two_kernels_each_and_fuse_no_product_into_a_sum(compiled):
+    kernels = compiled("sm_90", launch_truncation, [1, 16])
+    assert len(kernels) == 36 and len({kernel.hash for kernel in kernels}) == 4
+    for kernel in kernels:
+        assert kernel.wide_loads and not kernel.spills and "FFMA" not in kernel.assembly
+
+
 def launch_fusions(counts):
     """As Qwen3-8B calls them, alone and from merged projections."""
     kernels = backends.load("triton", "fusions")
