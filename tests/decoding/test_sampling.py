@@ -82,7 +82,11 @@ def test_a_wrong_sampler_fails_that_test(fault, monkeypatch):
 
         monkeypatch.setattr(sampling, "gumbel_argmax", negated)
     else:
-        monkeypatch.setattr(sampling, "derive", lambda seed, position: derive(seed, 0))
+
+        def unmoving(seeds, positions, width):
+            return [[derive(seed, 0)] * width for seed in seeds]
+
+        monkeypatch.setattr(sampling, "derive_many", unmoving)
     assert fit(wide(None), "temperature") < 1e-6
 
 

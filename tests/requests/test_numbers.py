@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_leaves
 from batchspec import Request
 from batchspec.drafters.proposer import Draft
 from batchspec.engine import choice, logprobs
+from batchspec.engine.noise import derive
 from batchspec.engine.sampler import Sampler
-from batchspec.engine.sequence import Sequence, Warpers
-from batchspec.engine.warpers import warp
+from batchspec.engine.sequence import Sequence
+from batchspec.engine.warpers import Warpers, warp
 from batchspec.model.graphs import Eager
+from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.models import VOCAB, build, oracle, prompts, target, tokens
 from tests.decoding.support import MODES, PROMPTS, answers, forwards, left_padded, make
 
@@ -23,8 +25,7 @@ SAMPLED = {"do_sample": True, "seed": 0}
 
 
 def warpers(**values):
-    steps = [getattr(transformers, f"{name}LogitsWarper")(value) for name, value in values.items()]
-    return Warpers(repr(values), tuple(steps))
+    return Warpers.of(getattr(transformers, f"{name}LogitsWarper")(value) for name, value in values.items())
 
 
 @pytest.mark.parametrize("coarseness", [0, 0.125, 2], ids=["no ties", "as bf16", "mostly ties"])
@@ -34,11 +35,46 @@ def test_warping_in_place_keeps_the_tokens_that_stock_keeps(coarseness, monkeypa
     scores[:5, 3:] = -torch.inf
     sort = torch.sort
     monkeypatch.setattr(torch, "sort", lambda *args, **kwargs: sort(*args, **kwargs, stable=True))
-    for k, p, floor in itertools.product((1, 7, 50, 999), (0.0, 0.313, 0.937), (0.0, 0.07, 1.0)):
-        steps, wanted = warpers(Temperature=0.7, TopK=k, TopP=p, MinP=floor), scores
-        for step in steps.steps:
+    grid = itertools.product((None, 1, 7, 50, 999), (0.0, 0.313, 0.937), (0.0, 0.07, 1.0))
+    others = [
+        *({name: floor} for name in ("Epsilon", "Eta") for floor in (3e-4, 0.02, 0.9)),
+        {"TopH": 0.6, "TopP": 0.9, "Typical": 0.7, "Eta": 0.01},
+        {"MinP": 0.01, "TopP": 0.8, "Temperature": 3.0, "TopK": 4},
+    ]
+    for values in [*({"Temperature": 0.7, "TopK": k, "TopP": p, "MinP": m} for k, p, m in grid), *others]:
+        steps, wanted = warpers(**{name: x for name, x in values.items() if x is not None}), scores
+        for step in steps.steps.values():
             wanted = step(None, wanted)
-        assert torch.equal(warp(steps, scores.clone()), wanted), (k, p, floor)
+        assert torch.equal(warp(steps, scores.clone()), wanted), values
+
+
+@pytest.mark.parametrize("at_once", [1, 7, 99])
+def test_each_row_of_a_mixed_batch_gets_its_own_warpers(at_once, monkeypatch):
+    monkeypatch.setattr(choice, "AT_ONCE", at_once * 50)
+    top_p, top_k = transformers.TopPLogitsWarper, transformers.TopKLogitsWarper
+    own = [
+        *(warpers(Temperature=t, TopK=k, TopP=p) for t, k, p in [(0.5, 9, 0.9), (3.0, 4, 0.7)]),
+        *(warpers(), warpers(MinP=0.3), warpers(Eta=0.2), warpers(Epsilon=0.05), warpers(TopH=0.5)),
+        *(warpers(Typical=mass) for mass in (0.2, 0.2, 0.9)),
+        Warpers.of([top_p(0.8), top_k(3), top_p(0.7)]),
+        Warpers.of([top_p(0.1, min_tokens_to_keep=3), top_k(2, filter_value=0.0)]),
+    ]
+    rules = [choice.Rule(steps, seed, 5) for seed in (None, 1, -(2**70)) for steps in own]
+    logits = torch.randn(len(rules) + 2, 3, 50, generator=torch.Generator().manual_seed(0))
+    step = choice.choice(rules, len(logits), 3, "auto", exact=False)
+    found = step.function(torch.from_numpy(step.plan), logits.flatten(0, 1))[0].view(-1, 3)
+    for rule, scores, row in zip(rules, logits, found, strict=False):
+        for warper in rule.warpers.steps.values():
+            scores = warper(None, scores)
+        if rule.seed is not None:
+            scores = scores + gumbel(torch.tensor([derive(rule.seed, 5 + j) for j in range(3)]), 50)
+        assert torch.equal(row, scores.argmax(-1)), rule
+
+
+def test_the_keys_of_the_noise_never_change():
+    """These are the first release's."""
+    keys = [derive(*pair) for pair in [(0, 0), (-5, 7), (2**70 + 3, -2)]]
+    assert keys == [2812178212566171247, 1165885948976377843, 5056167959659482094]
 
 
 class Peak(TorchDispatchMode):
@@ -59,23 +95,27 @@ class Peak(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("steps", "size", "width"),
+    ("values", "more"),
     [
-        (warpers(), 1, 1),
-        (warpers(Temperature=0.7, TopK=20, TopP=0.8, MinP=0.05), 1, 1),
-        (warpers(Temperature=0.7, TopP=0.8), 2, 4),
+        ({}, {}),
+        ({"Temperature": 0.7, "TopK": 20, "TopP": 0.8, "MinP": 0.05}, {}),
+        ({"Temperature": 0.7, "TopP": 0.8}, {}),
+        ({"TopH": 0.5, "Epsilon": 1e-3, "Eta": 1e-3}, {}),
+        ({"TopP": 0.8}, {"processors": (lambda ids, scores: scores + 1,) * 2}),
     ],
-    ids=["unwarped", "top-k first", "a full sort"],
+    ids=["unwarped", "top-k first", "top-p alone", "by entropy", "processors"],
 )
-def test_sampling_takes_under_three_copies_and_no_more_for_a_larger_batch(steps, size, width, monkeypatch):
+def test_sampling_takes_under_three_copies_and_no_more_for_a_larger_batch(values, more, monkeypatch):
+    steps, width = warpers(**values), 1
+
     def peak(size):
         logits, draft = torch.randn(size, width, 4096).bfloat16(), torch.ones(size, width - 1).long()
-        rows = [Sequence(i, [3], 1, 9, warpers=steps, seed=i, logprobs=[]) for i in range(size)]
+        rows = [Sequence(i, [3], 1, 9, warpers=steps, seed=i, logprobs=[], **more) for i in range(size)]
         with Peak(logits) as seen:
             Sampler(Eager(logits.device)).commit(rows, logits, Draft.of(draft.tolist()))
         return seen.nbytes / (4 * 4096)
 
-    assert 1 < peak(size) < 3 * size * width
+    assert 1 < peak(1) < 3
     monkeypatch.setattr(choice, "AT_ONCE", 4 * 4096)
     assert peak(64) < 1.1 * peak(16)
 

@@ -1,6 +1,5 @@
 """The device's part of sampling: from logits to one token for each position, in bounded memory."""
 
-from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -8,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.engine import warpers as warping
-from batchspec.engine.noise import derive
-from batchspec.engine.sequence import Sequence, Warpers
+from batchspec.engine.noise import derive_many
+from batchspec.engine.sequence import Sequence
+from batchspec.engine.warpers import Warpers, Warping, sampling_backend
 from batchspec.exact.mode import Invariant
 from batchspec.model.graphs import Step
 from specdec_kernels import gumbel_argmax
@@ -32,9 +31,8 @@ class Rule(NamedTuple):
 
 
 def replayable(rules: list[Rule]) -> bool:
-    """With more than one set of warpers, the shapes would depend on the rows."""
-    kinds = {rule.warpers for rule in rules if rule.warpers.steps}
-    return len(kinds) <= 1 and all(map(warping.replayable, kinds))
+    """transformers' own code runs on the rows that ask for it, so its shapes depend on the rows."""
+    return not any(stage.stock for rule in rules for stage in rule.warpers.steps)
 
 
 def choice(rules: list[Rule], size: int, width: int, backend: str, exact: bool) -> Step:
@@ -42,45 +40,37 @@ def choice(rules: list[Rule], size: int, width: int, backend: str, exact: bool) 
 
     A token is -1 where all are banned, or a sampled row has a NaN. Rows past the rules are padding.
     """
-    members: dict[Warpers, list[int]] = defaultdict(list)
-    keys, greedy = np.zeros((size, width), dtype=np.int64), np.ones((size, width), dtype=np.int64)
-    for i, rule in enumerate(rules):
-        members[rule.warpers if rule.warpers.steps else Warpers()] += range(i * width, (i + 1) * width)
-        if rule.seed is not None:
-            keys[i], greedy[i] = [derive(rule.seed, rule.position + j) for j in range(width)], 0
-    groups, steady = sorted(members, key=lambda group: group.key), replayable(rules)
-    # For a graph, each group is filled up with its first place.
-    places = [members[g] + members[g][:1] * (size * width - len(members[g])) * steady for g in groups]
-    places, samples = places if len(groups) > 1 else [], not greedy.all()
+    warping, count = Warping([rule.warpers for rule in rules], size, width), size * width
+    plan = np.zeros((2 + len(warping.stages), size, width), dtype=np.int64)  # keys, sampled or not, values
+    sampled = [rule.seed is not None for rule in rules]
+    if samples := any(sampled):
+        seeds, positions = [rule.seed or 0 for rule in rules], [rule.position for rule in rules]
+        plan[0, : len(rules)], plan[1, : len(rules)].T[:] = derive_many(seeds, positions, width), sampled
+    plan[2:] = warping.values.view(np.int32).reshape(-1, size, width)
+    backend = sampling_backend(backend)
 
-    def choose(warpers: Warpers, scores: Tensor, keys: Tensor, greedy: Tensor, *bits: Tensor) -> Tensor:
-        if bits or warpers.steps:
-            scores = scores.to(torch.float32 if warpers.steps else scores.dtype, copy=not places)
+    def choose(first: int, plan: Tensor, scores: Tensor, *bits: Tensor) -> Tensor:
+        if bits or warping.stages:
+            dtype = torch.float32 if warping.stages else scores.dtype
+            scores = scores.to(dtype, memory_format=torch.contiguous_format, copy=True)
             scores = mask(scores, *bits) if bits else scores
             with arithmetic(exact):
-                scores = warping.warp(warpers, scores)
-        if not samples:
-            return checked(scores, scores.argmax(-1))
-        return checked(scores, gumbel_argmax(scores, keys, greedy, "auto" if backend == "cuda" else backend))
+                warping.apply(scores, plan[2:].int().view(torch.float32), backend, first)
+        tokens = gumbel_argmax(scores, plan[0], plan[1] == 0, backend) if samples else scores.argmax(-1)
+        return checked(scores, tokens)
 
-    def function(plan: Tensor, logits: Tensor, *bits: Tensor) -> tuple[Tensor, ...]:
-        keys, greedy, *indices = plan.split([size * width, size * width, *map(len, places)])
-        inputs, tokens = (logits, keys, greedy.bool(), *bits), torch.zeros_like(keys)
-        for n, group in enumerate(groups):
-            count = len(indices[n]) if indices else len(keys)
-            most = count if warping.in_place(group) and not indices else -(-count // 4)
-            for chunk in chunks(count, logits.shape[1], most):
-                part = indices[n][chunk] if indices else chunk
-                tokens[part] = choose(group, *(tensor[part] for tensor in inputs))
-        return (tokens,)
+    def function(plan: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        plan, parts = plan.view(-1, count), chunks(count, inputs[0].shape[1])
+        tokens = [choose(part.start, plan[:, part], *(t[part] for t in inputs)) for part in parts]
+        return (torch.cat(tokens) if len(tokens) > 1 else tokens[0],)
 
-    plan = np.concatenate([keys.ravel(), greedy.ravel(), *places], dtype=np.int64)
-    return Step("sampler", (samples, *groups) if steady else None, function, plan)
+    steady = not any(stage.stock for stage in warping.stages)
+    return Step("sampler", (samples, *warping.stages) if steady else None, function, plan.ravel())
 
 
-def chunks(count: int, vocab_size: int, most: int | None = None) -> list[slice]:
-    step = max(1, min(AT_ONCE // vocab_size, most or count))
-    return [slice(first, first + step) for first in range(0, count, step)]
+def chunks(count: int, vocab_size: int) -> list[slice]:
+    step = max(1, AT_ONCE // vocab_size)
+    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
 
 def mask(scores: Tensor, bits: Tensor) -> Tensor:

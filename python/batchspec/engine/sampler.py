@@ -129,11 +129,10 @@ class Sampler:
 
     def _choose_each(self, rows: list[Sequence], logits: list[Tensor], top: int | None) -> Tensor:
         """Each row's token and its encoded log-probabilities."""
-        scores = torch.stack(logits).float()
+        scores = torch.cat(list(map(_process, rows, logits)))
         for n, row in enumerate(rows):
-            scores[n] = _process(row, scores[n, None].clone())[0]
             if row.trace is not None:
-                warped = warp(row.warpers, scores[n, None].clone())[0]
+                warped = warp(row.warpers, scores[n, None].clone(), self.backend)[0]
                 row.trace.append((logits[n].to(torch.float32, copy=True), warped))
         tokens = self.draw([Rule.of(row) for row in rows], scores)
         if top is None:
@@ -177,9 +176,9 @@ def _extend(row: Sequence, token: int, scored: np.ndarray) -> bool:
     return row.commit(token)
 
 
-def _process(row: Sequence, scores: Tensor) -> Tensor:
+def _process(row: Sequence, logits: Tensor) -> Tensor:
     """A grammar masks before the processors, which may include warpers, and after, since they may unmask."""
-    bits = None
+    bits, scores = None, logits[None].to(torch.float32, copy=True)
     if row.constraint:
         bits = upload(torch.from_numpy(row.constraint.allowed(row.tokens, [])), scores.device)
         scores = mask(scores, bits)
@@ -188,4 +187,5 @@ def _process(row: Sequence, scores: Tensor) -> Tensor:
         scores = processor(history, scores)
         if len(scores) != 1:
             raise ValueError(f"{processor!r} was given one row and returned {list(scores.shape)}")
-    return scores if bits is None else mask(scores.clone(), bits)
+    scores = scores.to(logits.device, torch.float32, copy=True)  # a processor may keep what it returns
+    return scores if bits is None else mask(scores, bits)

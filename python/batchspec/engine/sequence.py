@@ -6,16 +6,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from batchspec.engine.constraint import Constraint
+from batchspec.engine.warpers import Warpers
 
 Processor = Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Warpers:
-    """Processors that read no history, so that rows with equal keys share one call."""
-
-    key: str = ""
-    steps: tuple[Processor, ...] = field(default=(), compare=False)
 
 
 @dataclass(eq=False)
@@ -29,7 +22,7 @@ class Sequence:
     stop_strings: tuple[str, ...] = ()
     stop_checks: tuple[Callable[[list[int]], bool], ...] = ()
     processors: tuple[Processor, ...] = ()  # see each committed history exactly once, in order
-    warpers: Warpers = Warpers()
+    warpers: Warpers = field(default_factory=Warpers)
     seed: int | None = None  # None is greedy
     logprobs: list[float] | None = None  # None where they are not wanted
     trace: list[tuple[Tensor, Tensor]] | None = None  # likewise: each new token's logits and scores

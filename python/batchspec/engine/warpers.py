@@ -1,86 +1,138 @@
-"""transformers' warpers. The common ones work in place here, and top-p after top-k sorts only k scores."""
+"""transformers' warpers. The common ones work in place here, on rows that each have their own values."""
 
+import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import transformers
 from torch import Tensor
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from batchspec.engine.sequence import Warpers
-
-_REPLAYABLE = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
+from specdec_kernels.ops.sampling import drop_tail, keep_top_k
+from specdec_kernels.transfer import upload
 
 
-def warp(warpers: Warpers, scores: Tensor) -> Tensor:
-    """What the steps make of fp32 `[N, V]` scores, which this may overwrite."""
-    for step, top_p in _paired(warpers):
-        if not _is_ours(step):
-            scores = step(scores.new_empty((len(scores), 0), dtype=torch.int64), scores)
-        elif type(step) is TemperatureLogitsWarper:
-            scores.div_(step.temperature)
-        elif type(step) is MinPLogitsWarper:
-            gap = math.log(step.min_p) if step.min_p else -math.inf
-            scores.masked_fill_(scores < scores.amax(-1, keepdim=True) + gap, -math.inf)
-        else:
-            top = scores.topk(min(step.top_k, scores.shape[1])).values.flip(-1)
-            scores.masked_fill_(scores < top[:, :1], -math.inf)
-            if top_p is not None:
-                _keep_nucleus(scores, top, top_p)
+def _temperature(scores: Tensor, temperatures: Tensor, backend: str) -> None:
+    scores.div_(temperatures[:, None])
+
+
+def _top_k(scores: Tensor, counts: Tensor, backend: str) -> None:
+    keep_top_k(scores, counts.long(), backend)
+
+
+def _min_p(scores: Tensor, gaps: Tensor, backend: str) -> None:
+    scores.masked_fill_(scores < (scores.amax(-1) + gaps)[:, None], -math.inf)
+
+
+def _epsilon(scores: Tensor, floors: Tensor, backend: str) -> None:
+    rare = scores.softmax(-1) < floors[:, None]
+    scores.masked_fill_(rare.logical_and_(scores < scores.amax(-1, keepdim=True)), -math.inf)
+
+
+def _eta(scores: Tensor, floors: Tensor, backend: str) -> None:
+    terms = scores.softmax(-1)
+    floors = floors.minimum(floors.sqrt() * terms.xlogy_(terms).sum(-1).exp())
+    del terms
+    _epsilon(scores, floors, backend)
+
+
+def _stock(scores: Tensor, steps: list[Any]) -> None:
+    """Each row has an equal warper, or None. A sort takes many copies, so a call gets a quarter at most."""
+    most = -(-len(scores) // 4)
+    for (_, lacks), run in itertools.groupby(range(len(steps)), lambda i: (i // most, steps[i] is None)):
+        if not lacks:
+            rows = list(run)
+            part = scores[rows[0] : rows[-1] + 1]
+            part.copy_(steps[rows[0]](part.new_empty((len(part), 0), dtype=torch.int64), part))
+
+
+class _Kind(NamedTuple):
+    apply: Callable[[Tensor, Tensor, str], None]  # to scores, each row's fp32 value, and a backend
+    value: Callable[[Any], float]  # of a warper
+    neutral: float = 0.0
+
+
+# In the order of `generate`. The kinds without an entry run transformers' own code.
+_KINDS = {
+    "Temperature": _Kind(_temperature, lambda step: step.temperature, 1.0),
+    "TopH": None,
+    "TopK": _Kind(_top_k, lambda step: min(step.top_k, 2**31)),
+    "TopP": _Kind(drop_tail, lambda step: 1 - step.top_p),
+    "MinP": _Kind(_min_p, lambda step: math.log(step.min_p) if step.min_p else -math.inf, -math.inf),
+    "Typical": None,
+    "Epsilon": _Kind(_epsilon, lambda step: step.epsilon),
+    "Eta": _Kind(_eta, lambda step: float(step.epsilon)),
+}
+WARPERS = tuple(getattr(transformers, f"{name}LogitsWarper") for name in _KINDS)
+_OURS: tuple[Any, ...] = tuple(_KINDS.values())
+
+
+class Stage(NamedTuple):
+    """A warper's place in an order that suits all rows."""
+
+    lap: int  # a caller's own warpers may come in any order, and twice
+    kind: int  # in WARPERS
+    stock: str = ""  # the settings of one that runs transformers' own code
+
+
+@dataclass(frozen=True, eq=False)
+class Warpers:
+    """A row's processors that read no history."""
+
+    steps: dict[Stage, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, steps: Iterable[Any]) -> "Warpers":
+        staged, stage = {}, Stage(0, -1)
+        for step in steps:
+            kind, settings = WARPERS.index(type(step)), vars(step)
+            usual = settings.get("filter_value", -math.inf), settings.get("min_tokens_to_keep", 1)
+            ours = _OURS[kind] and usual == (-math.inf, 1)
+            stage = Stage(stage.lap + (kind <= stage.kind), kind, "" if ours else repr(settings))
+            staged[stage] = step
+        return cls(staged)
+
+
+_TEMPERATURE = Stage(0, 0)
+
+
+class Warping:
+    """What a batch goes through: the stages of all its rows, where a row that lacks one has a neutral value.
+
+    Each row has `width` positions in the scores.
+    """
+
+    def __init__(self, rows: list[Warpers], size: int, width: int = 1) -> None:
+        self._rows, self._width = rows, width
+        used = {stage for row in rows for stage in row.steps}
+        self.stages = sorted(used | {_TEMPERATURE}) if used else []  # `generate` omits a temperature of 1
+        values = np.zeros((len(self.stages), size, width), dtype=np.float32)
+        for table, stage in zip(values, self.stages, strict=True):
+            if not stage.stock:
+                _, value, neutral = _OURS[stage.kind]
+                own = [neutral if (step := row.steps.get(stage)) is None else value(step) for row in rows]
+                table.T[:] = own + [neutral] * (size - len(rows))
+        self.values = values.reshape(len(values), size * width)
+
+    def apply(self, scores: Tensor, values: Tensor, backend: str, first: int = 0) -> None:
+        """In place, to contiguous fp32 scores from the position `first` on, with their part of `values`."""
+        for stage, own in zip(self.stages, values, strict=True):
+            if stage.stock:
+                steps = [row.steps.get(stage) for row in self._rows for _ in range(self._width)]
+                _stock(scores, steps[first : first + len(scores)])
+            else:
+                _OURS[stage.kind].apply(scores, own, backend)
+
+
+def warp(warpers: Warpers, scores: Tensor, backend: str = "auto") -> Tensor:
+    """Applies one row's warpers in place to contiguous fp32 `[N, V]` scores."""
+    warping = Warping([warpers], 1, len(scores))
+    warping.apply(scores, upload(torch.from_numpy(warping.values), scores.device), sampling_backend(backend))
     return scores
 
 
-def in_place(warpers: Warpers) -> bool:
-    """Whether `warp` needs less than two more copies of the scores. A full sort needs six."""
-    return all(_is_ours(step) for step, _ in _paired(warpers))
-
-
-def replayable(warpers: Warpers) -> bool:
-    return all(type(step) in _REPLAYABLE for step in warpers.steps)
-
-
-def _keep_nucleus(scores: Tensor, top: Tensor, top_p: float) -> None:
-    """`top` holds the k best scores in rising order. Like a stable sort, this cuts a tie at its low ids."""
-    weights = (top - top[:, -1:]).exp()
-    # Top-k has kept every token that ties with the k-th, and in bf16 there often are some.
-    beyond = _count(scores == top[:, :1])[:, -1:] - (top == top[:, :1]).sum(-1, keepdim=True)
-    masses = weights.cumsum(-1) + beyond * weights[:, :1]
-    spare = (1 - top_p) * masses[:, -1:]
-    first = (masses[:, :-1] <= spare).sum(-1, keepdim=True)  # of those kept
-    cut = top.gather(1, first)
-    below = torch.where(top < cut, masses, 0).amax(-1, keepdim=True)
-    dropped = ((spare - below) / weights.gather(1, first)).nan_to_num(0, 0, 0).int()
-    scores.masked_fill_(scores < cut, -math.inf)
-    ties = scores == cut
-    ranks = _count(ties)
-    scores.masked_fill_(ties.logical_and_(ranks <= dropped.minimum(ranks[:, -1:] - 1)), -math.inf)
-
-
-def _count(flags: Tensor) -> Tensor:
-    """A running count. `sum` would first copy the flags to int64."""
-    return flags.int().cumsum_(-1)
-
-
-def _paired(warpers: Warpers) -> list[tuple[Any, float | None]]:
-    """The steps, where a top-k takes in the top-p that follows it."""
-    pairs: list[tuple[Any, float | None]] = []
-    step: Any
-    for step in warpers.steps:
-        last, taken = pairs[-1] if pairs else (None, None)
-        follows = type(last) is TopKLogitsWarper and taken is None and _is_plain(last)
-        if follows and type(step) is TopPLogitsWarper and _is_plain(step):
-            pairs[-1] = last, step.top_p
-        else:
-            pairs.append((step, None))
-    return pairs
-
-
-def _is_ours(step: Any) -> bool:
-    return type(step) in (TemperatureLogitsWarper, TopKLogitsWarper, MinPLogitsWarper) and _is_plain(step)
-
-
-def _is_plain(step: Any) -> bool:
-    """As `generate` builds it. A caller's may differ."""
-    return (
-        getattr(step, "filter_value", -math.inf) == -math.inf and getattr(step, "min_tokens_to_keep", 1) == 1
-    )
+def sampling_backend(backend: str) -> str:
+    return "auto" if backend == "cuda" else backend  # which has no kernels for sampling

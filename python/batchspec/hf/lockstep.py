@@ -17,7 +17,8 @@ from batchspec.engine.engine import Loops
 from batchspec.engine.loop import Loop
 from batchspec.engine.sampler import NO_TOKEN
 from batchspec.engine.scheduler import Fits, Scheduler
-from batchspec.engine.sequence import Sequence, Warpers
+from batchspec.engine.sequence import Sequence
+from batchspec.engine.warpers import Warpers
 from batchspec.hf import private
 from batchspec.requests.intake import WARPERS
 from batchspec.stats import Stats

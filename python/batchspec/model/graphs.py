@@ -18,7 +18,7 @@ from batchspec.model.survey import noise
 from specdec_kernels.transfer import upload
 
 _T = TypeVar("_T")
-_MOST_GRAPHS = 192  # under one name. Requests with ever new sampling settings would add more without end.
+_MOST_GRAPHS = 192  # under one name, since padded sizes and kinds of settings multiply
 _SHORTEST = 1024  # of a padded 1-D input
 
 

@@ -11,7 +11,8 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from batchspec.engine.constraint import Constraint
 from batchspec.engine.noise import derive
-from batchspec.engine.sequence import Processor, Sequence, Warpers
+from batchspec.engine.sequence import Processor, Sequence
+from batchspec.engine.warpers import WARPERS, Warpers
 from batchspec.errors import UnsupportedModelError
 from batchspec.hf import private
 from batchspec.model.facts import ModelFacts
@@ -24,10 +25,6 @@ from batchspec.requests.settings import PENALTIES, PROCESSING, check_integer, is
 _DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
 # Below this temperature the best token is certain, and dividing by it could overflow.
 _COLDEST = 1e-20
-WARPERS = tuple(
-    getattr(transformers, f"{name}LogitsWarper")
-    for name in ("Temperature", "TopK", "TopP", "MinP", "TopH", "Typical", "Epsilon", "Eta")
-)
 
 
 class Intake:
@@ -123,8 +120,7 @@ class Intake:
         while split and type(steps[split - 1]) in WARPERS:
             split -= 1
         row.processors = tuple(steps[:split])
-        warpers = tuple(map(_on_any_device, steps[split:]))
-        row.warpers = Warpers(repr([(type(step), vars(step)) for step in warpers]), warpers)
+        row.warpers = Warpers.of(map(_on_any_device, steps[split:]))
 
     def _add_stops(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
         row.eos = frozenset(settings.get("eos_token_id") or ())
@@ -162,7 +158,7 @@ def _add_logprobs(row: Sequence, settings: dict[str, Any], facts: ModelFacts) ->
 
 
 def _on_any_device(warper: Any) -> Any:
-    """A draft model shares the warpers, and only a scalar on the CPU combines with tensors anywhere."""
+    """The host reads a warper's value at each step, and a draft on another device shares it."""
     if type(warper) is transformers.EtaLogitsWarper:
         warper = copy.copy(warper)
         warper.epsilon = warper.epsilon.cpu()
