@@ -61,6 +61,11 @@ class Queue:
         self._arrays[device].append((value, sent))
         return sent
 
+    def drop(self) -> None:
+        """Unfinished work refers to its queue, so it would hold its tensors until a garbage collection."""
+        self._work.clear()
+        self._arrays.clear()
+
     def flush(self) -> None:
         work, self._work = self._work, deque()
         while self._arrays:

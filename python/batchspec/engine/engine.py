@@ -138,6 +138,7 @@ class Engine:
                 self._retire(loop)
             except BaseException:  # the caches may list tokens that were never computed
                 self._stale = self._broken = True
+                loop.workspace.queue.drop()
                 raise
             ended, self._ended = self._ended, []
             for row in ended:
