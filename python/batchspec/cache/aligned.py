@@ -159,7 +159,10 @@ class AlignedCache(KVCache):
             if self.pad:  # each new size costs the graphs
                 slots, columns = self.memory.last_size
                 ample = max(self.pad(size[0]), slots), max(power_of_two(size[1]), columns)
-                size = ample if ample[0] * ample[1] <= self._spare_tokens else size
+                if size[0] <= slots and size[1] <= columns and slots * columns <= 2 * self._spare_tokens:
+                    size = slots, columns  # the graphs' size may take all the room
+                elif ample[0] * ample[1] <= self._spare_tokens:
+                    size = ample
             self._rectangle.resize(*size)
 
     def _columns(self, rows: Sequence[Row]) -> int:

@@ -124,6 +124,7 @@ class KVCache(ABC):
     def reserve(self, rows: Sequence[Row], spare_tokens: int = 0) -> None:
         """Learn which rows are live, and how far the cache may grow beyond their needs, counted from zero."""
         self._live, self._spare_tokens = rows, spare_tokens
+        self.memory.follow_stream()
 
     def release(self, row: Row) -> None:
         self._cached.pop(row, None)

@@ -178,11 +178,13 @@ class RaggedCache(KVCache):
     def _grow(self, short: int) -> None:
         """Live rows get what they need. Idle pages are kept only while there is memory to spare."""
         held, idle, spare = self._pool.total, len(self._pool.idle), self._spare_tokens // SIZE
-        if short <= idle and held >= spare:
+        if short <= idle and held * (2 if self.pad else 1) >= spare:  # a few more are not worth the graphs
             return
-        needed = self._pages_needed(self._live)
-        if self.pad:  # each growth costs the graphs, and a compiler treats sizes 0 and 1 apart
-            ample = max(power_of_two(2 * needed), 4 * held, self.memory.last_size[0])
+        needed, last = self._pages_needed(self._live), self.memory.last_size[0]
+        if self.pad and not held and needed <= last <= 2 * spare:  # the graphs' size may take all the room
+            total = last
+        elif self.pad:  # each growth costs the graphs, and a compiler treats sizes 0 and 1 apart
+            ample = max(power_of_two(2 * needed), 4 * held, last)
             total = max(needed, min(ample, spare), 2)
         else:
             total = min(2 * (held + short), max(needed, min(needed + 2 * idle, spare)))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchspec.cache.addresses import Block
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span
 from batchspec.cache.ragged import RaggedCache
@@ -86,7 +87,7 @@ class RecurrentCache(KVCache):
             # A lone row is admitted whatever is held, so the slots of finished rows must make way for it.
             idle = not self._slots and 0 < len(rows) < self._capacity
             if idle and self.bytes_taken(rows) > spare_tokens * self.token_bytes:
-                self.memory.keep_states([])
+                self.memory.allocate_states([])
             spare_tokens -= max(len(rows), self._capacity) * self._row_bytes // self.token_bytes
         super().reserve(rows, max(0, spare_tokens))
 
@@ -159,14 +160,18 @@ class RecurrentCache(KVCache):
         self._slots[row], self._applied[row] = slot, 0
 
     def _add_slots(self, held: int, slots: int) -> None:
-        tensors = [
-            torch.empty((layers, slots, *shape), dtype=state.dtype, device=state.device)
+        old, last = self.memory.states, self.memory.last_slots
+        # Graphs know the last call's size. Where tokens take no memory, the spare ones count bytes.
+        if self.nbytes + last * self._row_bytes <= self._spare_tokens * (self.token_bytes or 1):
+            slots = max(slots, last)
+        blocks = [
+            Block((layers, slots, *shape), state.dtype, state.device)
             for state, layers in self._stacks.items()
             for shape in (state.shape, (self._depth, state.entry))
         ]
-        for old, new in zip(self.memory.states, tensors, strict=False):
-            new[:, :held] = old
-        self.memory.keep_states(tensors)
+        self.memory.allocate_states(blocks)
+        for before, after in zip(old, self.memory.states, strict=False):
+            after[:, :held] = before
 
     def _layers(self) -> list[tuple[Tensor, Tensor]]:
         tensors = self.memory.states
