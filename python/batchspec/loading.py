@@ -48,11 +48,7 @@ def load_model(
     **hub: Any,
 ) -> Any:
     """A causal language model, a multimodal model around one, or either with the adapter in `name`."""
-    if (
-        isinstance(dtype, str)
-        and dtype != "auto"
-        and not isinstance(getattr(torch, dtype, None), torch.dtype)
-    ):
+    if isinstance(dtype, str) and dtype != "auto" and type(getattr(torch, dtype, None)) is not torch.dtype:
         raise ValueError(f'dtype must be "auto" or the name of a torch dtype, not {dtype!r}')
     choices = {"attn_implementation": attn_implementation, "experts_implementation": experts_implementation}
     options: dict[str, Any] = {option: value for option, value in choices.items() if value is not None}
@@ -75,10 +71,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, **hub: Any) ->
         name, hub = base
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=bool(trust_remote_code), **hub)
     # Some multimodal checkpoints keep their template in a file that only a processor reads.
-    template = tokenizer.chat_template or (_read_json(name, "chat_template.json", hub) or {}).get(
-        "chat_template"
-    )
-    return _with_template(tokenizer, template)
+    file = None if tokenizer.chat_template else _read_json(name, "chat_template.json", hub)
+    return _with_template(tokenizer, tokenizer.chat_template or (file or {}).get("chat_template"))
 
 
 def text_tokenizer(given: Any) -> Any:
@@ -115,9 +109,8 @@ def _usable(device: torch.device | str | None) -> torch.device:
 
 def _auto_class(config: Any) -> Any:
     """Where a checkpoint serves both, the causal class may leave its vision tower on disk."""
-    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", ()
-    )
+    remote_classes = getattr(config, "auto_map", ())
+    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote_classes
     wraps = not causal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return AutoModelForImageTextToText if wraps else AutoModelForCausalLM
 

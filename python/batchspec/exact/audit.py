@@ -23,18 +23,8 @@ from specdec_kernels.ops.state import StateBatch, StateRow
 
 # Ops that move or compare values, or round each once.
 _INVARIANT = {
-    *(
-        "_to_copy",
-        "copy",
-        "clone",
-        "_unsafe_view",
-        "cat",
-        "stack",
-        "repeat",
-        "flip",
-        "roll",
-        "constant_pad_nd",
-    ),
+    *("_to_copy", "copy", "clone", "_unsafe_view"),
+    *("cat", "stack", "repeat", "flip", "roll", "constant_pad_nd"),
     *("embedding", "index", "index_select", "gather", "scatter", "index_put", "index_add", "masked_fill"),
     *("squeeze", "unsqueeze", "transpose", "t", "detach", "unsafe_split", "where", "_local_scalar_dense"),
     *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"),

@@ -113,17 +113,21 @@ def _plan_workers(
 
 
 @contextmanager
-def connect(address: str, workers: int | None, device: str | None) -> Iterator[None]:
+def connect(
+    address: str, load: Callable[[], Answerer], options: dict[str, Any], workers: int | None
+) -> Iterator[Cluster]:
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow"))):
         raise JobError("--ray needs Ray Data: pip install 'batchspec[ray]'")
-    if device not in (None, "cpu", "cuda"):
+    if options.get("device") not in (None, "cpu", "cuda"):
         raise JobError("with --ray, --device is cpu or cuda, since Ray chooses each worker's GPU")
     if "://" in address:
         raise JobError("Ray Data does not run over Ray Client; start the job on a node, with --ray auto")
-    if address == "local":
-        with local_cluster(workers or 1):
-            yield
-        return
+    with local_cluster(workers or 1) if address == "local" else _join(address):
+        yield Cluster(load, options, workers)
+
+
+@contextmanager
+def _join(address: str) -> Iterator[None]:
     import ray
 
     try:

@@ -1,7 +1,6 @@
 """One job from start to end: check, claim the output, load, decode what is missing."""
 
 import os
-import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -25,11 +24,6 @@ from .settings import DEFAULT_MAX_NEW_TOKENS, ORIGINAL_ROW_SETTINGS
 from .source import Source, from_file, from_prompts
 
 OUTPUT_FORMATS = {"jsonl": JSONL, "openai": openai.RESULTS}
-_CONVERSIONS = {
-    ".parquet": "to_parquet({!r})",
-    ".csv": "to_csv({!r}, index=False)",
-    ".tsv": "to_csv({!r}, index=False, sep=chr(9))",
-}
 
 
 @dataclass(frozen=True)
@@ -58,6 +52,12 @@ class Job:
         decoder = models.load(self.target, self.draft, self.options)
         format = OUTPUT_FORMATS[self.output_format]
         return Answerer(decoder, self.settings, self.raw, self.system, format, name or self.target)
+
+    def remote_loader(self) -> Callable[[], Answerer]:
+        """`load` for a worker, which has another working directory, and gets rows that are already read."""
+        target, draft = _absolute(self.target), self.draft and _absolute(self.draft)
+        remote = replace(self, target=target, draft=draft, reader=Reader(), prompts=None)
+        return partial(remote.load, self.target)
 
     def describe(self, source: Source, target_version: str) -> dict[str, Any]:
         """All that decides the records. The draft, the batch size and the like decide only the speed."""
@@ -91,16 +91,13 @@ def run(
     job: Job, path: str, *, resume: bool, overwrite: bool, quiet: bool, ray: str | None, workers: int | None
 ) -> Output:
     format = OUTPUT_FORMATS[job.output_format]
-    if taken := [name for name in job.reader.keep if name in format.fields]:
-        raise JobError(
-            f"--keep {taken[0]}: a record has that field; --keep {taken[0].title()} copies it beside"
-        )
+    if name := next((name for name in job.reader.keep if name in format.fields), None):
+        raise JobError(f"--keep {name}: a record has that field; --keep {name.title()} copies it beside")
     inputs = [*filter(None, [job.input]), *job.setting_files]
     inputs += [str(file) for name in (job.target, job.draft) if name for file in models.files(Path(name))]
     with ExitStack() as stack:
         output = stack.enter_context(open_output(path, format, inputs, resume, overwrite))
         file = output if isinstance(output, OutputFile) else None
-        _warn_of_name(path)
         # Standard output carries records alone, whatever a library prints.
         stack.enter_context(redirect_stdout(sys.stderr))
         if file and file.resumed_job is not None:  # a field that the first rows ignored stays ignored
@@ -120,11 +117,7 @@ def run(
             with _report(output, source.num_rows, lambda: answerer.decoder.stats, quiet):
                 answerer.answer(missing, output.write, source.ready)
         else:
-            stack.enter_context(cluster.connect(ray, workers, job.options.get("device")))
-            # A worker's working directory need not be ours.
-            moved = replace(job, target=_absolute(job.target), draft=job.draft and _absolute(job.draft))
-            moved = replace(moved, reader=Reader(), prompts=None)  # they get rows that are already read
-            pool = cluster.Cluster(partial(moved.load, job.target), job.options, workers)
+            pool = stack.enter_context(cluster.connect(ray, job.remote_loader(), job.options, workers))
             with _report(output, source.num_rows, lambda: pool.stats, quiet):
                 pool.answer(missing, output.write, num_missing)
         if source.num_rows is None:
@@ -155,20 +148,7 @@ def _absolute(name: str) -> str:
 
 
 def _review_fields(reader: Reader) -> None:
-    if reader.unseen:
-        raise JobError(f"no row has the field {min(reader.unseen)}, which --keep or --template names")
+    if reader.unseen_columns:
+        raise JobError(f"no row has the field {min(reader.unseen_columns)}, which --keep or --template names")
     if reader.ignored:
         print(f"note: these fields are not used: {', '.join(sorted(reader.ignored))}", file=sys.stderr)
-
-
-def _warn_of_name(path: str) -> None:
-    suffix = Path(path).suffix
-    if conversion := _CONVERSIONS.get(suffix.lower()):
-        table = f"pandas.DataFrame(map(json.loads, open({path!r}, 'rb')))"
-        converted = str(Path(path).with_suffix(f".converted{suffix}"))
-        code = f"import json, pandas; {table}.{conversion.format(converted)}"
-        command = "python -c " + (shlex.quote(code) if set(code) & set('"$`!\\') else f'"{code}"')
-        print(
-            f"warning: {path} will hold JSONL, whatever its name. This converts it:\n{command}",
-            file=sys.stderr,
-        )

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shlex
 import stat
 import sys
 import time
@@ -18,6 +19,11 @@ FORMAT_VERSION = 1
 _SYNC_SECONDS = 5
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_CONVERSIONS = {
+    ".parquet": "to_parquet({!r})",
+    ".csv": "to_csv({!r}, index=False)",
+    ".tsv": "to_csv({!r}, index=False, sep=chr(9))",
+}
 
 
 class Output:
@@ -143,12 +149,26 @@ def open_output(
     if to_file:
         with _claim(file, may_exist=resume or overwrite) as stream:
             output = OutputFile(stream, format, file, resume)
+            _warn_of_name(path)
             yield output
             output.start()
             output.sync()
     else:
         with nullcontext(sys.stdout.buffer) if path == "-" else _open(path, "wb") as stream:
             yield Output(stream, format)
+
+
+def _warn_of_name(path: str) -> None:
+    suffix = Path(path).suffix
+    if conversion := _CONVERSIONS.get(suffix.lower()):
+        table = f"pandas.DataFrame(map(json.loads, open({path!r}, 'rb')))"
+        converted = str(Path(path).with_suffix(f".converted{suffix}"))
+        code = f"import json, pandas; {table}.{conversion.format(converted)}"
+        command = "python -c " + (shlex.quote(code) if set(code) & set('"$`!\\') else f'"{code}"')
+        print(
+            f"warning: {path} will hold JSONL, whatever its name. This converts it:\n{command}",
+            file=sys.stderr,
+        )
 
 
 def _identity(name: str | Path, standard: IO[str]) -> tuple[int, int] | None:

@@ -41,7 +41,7 @@ class Reader:
         columns = self.template.columns if self.template else ()
         self.prompt_fields = columns or ((field_name(prompt_field),) if prompt_field else PROMPT_FIELDS)
         self.ignored: set[str] = set()
-        self.unseen = {*columns, *self.keep.values()}
+        self.unseen_columns = {*columns, *self.keep.values()}
 
     def read(self, stream: IO[bytes], name: str) -> Iterator[Row]:
         ids: set[str] = set()
@@ -63,7 +63,7 @@ class Reader:
         row = Row(number, line=line, kept=dict.fromkeys(self.keep))
         try:
             fields = self._fields(value)
-            self.unseen.difference_update(fields)
+            self.unseen_columns.difference_update(fields)
             if self.keep:
                 _check_text(kept := {name: fields.get(column) for name, column in self.keep.items()})
                 row.kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)  # JSON has no NaN

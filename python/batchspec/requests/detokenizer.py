@@ -20,7 +20,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, skip_special_tokens: bool, prompt: list[int], reach: int = 1) -> None:
         """`before` starts as the text of at least the last `reach` tokens of the prompt."""
-        self._decode = _decoding(tokenizer, skip_special_tokens)
+        self._decode = _decode_function(tokenizer, skip_special_tokens)
         for size in range(max(reach, 1), reach + _WINDOW):
             self._context = prompt[-size:]
             self.before = self._decode(self._context)
@@ -81,7 +81,7 @@ class StopStrings:
         return _stop_at(self._tail, len(tail), self._stops) is not None
 
 
-class _Answer:
+class _AnswerText:
     """A row's text. What a stop string may yet remove is held back."""
 
     def __init__(self, row: Sequence, tokenizer: Any) -> None:
@@ -116,7 +116,7 @@ class _Answer:
 
 
 def result_of(row: Sequence, tokenizer: Any) -> Result:
-    return _result(row, None if tokenizer is None else _Answer(row, tokenizer).read())
+    return _result(row, None if tokenizer is None else _AnswerText(row, tokenizer).read())
 
 
 class Updates:
@@ -124,12 +124,12 @@ class Updates:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._sent: dict[Sequence, tuple[int, _Answer | None]] = {}
+        self._sent: dict[Sequence, tuple[int, _AnswerText | None]] = {}
 
     def __call__(self, row: Sequence) -> Update:
         num_sent, answer = self._sent.pop(row, (row.num_prompt_tokens, None))
         if answer is None and self._tokenizer is not None:
-            answer = _Answer(row, self._tokenizer)
+            answer = _AnswerText(row, self._tokenizer)
         text, result = answer.read() if answer else None, None
         if row.finish_reason:
             result = _result(row, "".join(answer.pieces) if answer else None)
@@ -147,7 +147,7 @@ def _result(row: Sequence, text: str | None) -> Result:
     )
 
 
-def _decoding(tokenizer: Any, skip_special_tokens: bool) -> Callable[[list[int]], str]:
+def _decode_function(tokenizer: Any, skip_special_tokens: bool) -> Callable[[list[int]], str]:
     if hasattr(tokenizer, "backend_tokenizer"):  # several times quicker than through the wrapper
         return functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=skip_special_tokens)
     # Cleaning up spaces would rewrite text that has already been streamed.

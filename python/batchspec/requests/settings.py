@@ -11,27 +11,11 @@ from batchspec.requests import chat, grammar
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 PROCESSING = (
-    *(
-        "repetition_penalty",
-        "encoder_repetition_penalty",
-        "no_repeat_ngram_size",
-        "encoder_no_repeat_ngram_size",
-    ),
-    *(
-        "bad_words_ids",
-        "sequence_bias",
-        "suppress_tokens",
-        "begin_suppress_tokens",
-        "min_length",
-        "min_new_tokens",
-    ),
-    *(
-        "forced_bos_token_id",
-        "forced_eos_token_id",
-        "exponential_decay_length_penalty",
-        "remove_invalid_values",
-    ),
-    *("renormalize_logits", "watermarking_config"),
+    *("repetition_penalty", "encoder_repetition_penalty", "exponential_decay_length_penalty"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"),
+    *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id"),
+    *("remove_invalid_values", "renormalize_logits", "watermarking_config"),
 )
 PENALTIES = ("presence_penalty", "frequency_penalty")
 _SWITCHES = ("logprobs", "prompt_logprobs", "skip_special_tokens", "continue_final_message")
@@ -47,21 +31,13 @@ SUPPORTED = (
     *("max_new_tokens", "max_length", "max_time", "eos_token_id", "stop_strings", "do_sample"),
     "num_return_sequences",
 )
-_WITHOUT_EFFECT = (
-    "pad_token_id",
-    "bos_token_id",
-    "use_cache",
-)  # answers have no padding, and prompts are given
+# Answers have no padding, and prompts are given.
+_WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "use_cache")
 # These change the output or its form, so they are refused even when they come from the model's own config.
 REFUSED = (
     *("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
-    *(
-        "guidance_scale",
-        "token_healing",
-        "output_attentions",
-        "output_hidden_states",
-        "assistant_ensemble_weight",
-    ),
+    *("guidance_scale", "token_healing", "assistant_ensemble_weight"),
+    *("output_attentions", "output_hidden_states"),
 )
 _SMALLEST_INTEGER = {
     **dict.fromkeys(("min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size", "top_logprobs"), 0),
