@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from batchspec import loading
+from batchspec.cache.base import STEADY
 from batchspec.cache.meter import Meter
 from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import as_head
@@ -44,16 +45,17 @@ class Assembly:
         self.draft: Model | None = None
         self._open_proposer, cost = self._proposer(head or draft, tokenizer)
         self.lengths: LengthPolicy
+        device = self.target.facts().device.type
         if draft is None or options.num_draft_tokens == 0:
-            self._open_proposer, self.lengths = _nothing, FixedLength(0)
+            self._open_proposer, self.lengths = _nothing, FixedLength(0, device)
         elif options.num_draft_tokens != "auto":
-            self.lengths = FixedLength(int(options.num_draft_tokens))
+            self.lengths = FixedLength(int(options.num_draft_tokens), device)
         elif self.target.is_tensor_parallel:
             raise ValueError(
                 "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
             )
         else:
-            self.lengths = self._automatic_length(cost)
+            self.lengths = self._automatic_length(cost, device)
         self._graph_failures: dict[str, str] = {}
         self._idle: deque[Workspace] = deque(maxlen=1)
 
@@ -74,7 +76,7 @@ class Assembly:
         meter = Meter(facts.device, workspace.queue, stats)
         cache, runner = self.target.open(facts, workspace, meter)
         sampler = Sampler(runner.graphs, self._options.backend, self._options.exact)
-        forcing = Forcing.for_cache(cache, enabled=self._options.num_draft_tokens != 0)
+        forcing = Forcing(self.lengths.target, most=STEADY - 1 if self._options.num_draft_tokens else 0)
         proposer = self._open_proposer(facts, workspace, meter, sampler)
         return Loop(cache, runner, proposer, sampler, forcing, meter, workspace)
 
@@ -86,9 +88,8 @@ class Assembly:
         self._idle.clear()
         self._graph_failures.clear()
 
-    def _automatic_length(self, cost: DraftCost) -> DraftLength:
-        device, draft = self.target.facts().device.type, self.draft
-        if device != "cpu" and draft and draft.why_not_graphs(draft.facts()):
+    def _automatic_length(self, cost: DraftCost, device: str) -> DraftLength:
+        if device != "cpu" and (draft := self.draft) and draft.why_not_graphs(draft.facts()):
             # Launching its kernels then takes longer than reading its weights.
             modules = [len(list(model.module.modules())) for model in (draft, self.target)]
             cost = cost._replace(share=max(cost.share, modules[0] / modules[1]))

@@ -123,7 +123,9 @@ def test_rows_come_and_go(case):
     generator, rows = random.Random(0), prompts([1 + 5 * i % 17 for i in range(7)])
     answers, results = oracle(case.target, rows, max_new_tokens=8), {}
     decoder = decoder_for(case, window=4)
-    decoder._parts.lengths.choose = lambda rows: [generator.randrange(min(4, row.remaining)) for row in rows]
+    decoder._parts.lengths.choose = lambda rows, refills: [
+        generator.randrange(min(4, row.remaining)) for row in rows
+    ]
     with recording(answers) as drafted, decoder.engine(max_new_tokens=8) as engine:
         waiting = list(rows)
         while waiting or engine.num_unfinished:

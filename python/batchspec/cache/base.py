@@ -100,6 +100,11 @@ class KVCache(ABC):
         """The memory that these rows take together at their full length."""
 
     @property
+    def packs_tightly(self) -> bool:
+        """Whether forwards have no padding. Then the end of a prefill shares the scored forward."""
+        return False
+
+    @property
     def nbytes(self) -> int:
         return self.memory.nbytes
 

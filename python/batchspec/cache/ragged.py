@@ -35,6 +35,10 @@ class RaggedCache(KVCache):
     def token_bytes(self) -> int:
         return sum(heads.token_bytes for heads in self.heads)
 
+    @property
+    def packs_tightly(self) -> bool:
+        return not self.pad
+
     def bytes_needed(self, rows: Sequence[Row]) -> int:
         return self._pages_needed(rows) * SIZE * self.token_bytes
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[np.float64]
+LOGITS = 0.15  # of a token's cost. A prompt's tokens need none, and padding that is packed away only those.
 
 # Costs are held as logarithms, so every spread below is relative: 0.1 is about a tenth.
 _SIZES = 2 ** (np.arange(52) / 3)  # the tokens at which a curve is held
@@ -14,6 +15,11 @@ _OCTAVES_APART = np.abs(np.log2(_SIZES[:, None] / _SIZES))
 _NOISE = 0.1  # of one timing
 _MEMORY = 500  # rounds in which what was learnt of a curve's shape fades
 _EARLY = 8  # timings, each of which weighs so much that another may revoke it
+
+
+def bend(device_type: str) -> tuple[int, int]:
+    """The range of tokens from which arithmetic bounds a forward. Timings soon say where."""
+    return (5, 100) if device_type == "cpu" else (64, 512)
 
 
 class CostCurve:
@@ -26,44 +32,45 @@ class CostCurve:
         shapes: curves that it may resemble, one in each row.
         local: the covariance of its departures from them.
         level, drift: the spread of all sizes together, at first and from round to round.
-        warms_up: each size's first forward is slow, as where kernels are compiled and graphs captured.
     """
 
     _covariance: Array
 
-    def __init__(self, shapes: Array, local: Array, level: float, drift: float, warms_up: bool) -> None:
+    def __init__(self, shapes: Array, local: Array, level: float, drift: float) -> None:
         self._shapes, self._local = shapes, local + level**2
         self._start([])
         self._ageing = (self._covariance - level**2) / _MEMORY + drift**2
-        self._warms_up = warms_up
         self._used: set[int] = set()
         self._early: list[tuple[float, float]] = []
         self.num_timings = 0
         self.is_warm = False  # some size has run twice, so not every timing is a compilation's
 
     @classmethod
-    def of_seconds(cls, bend: tuple[int, int], warms_up: bool) -> "CostCurve":
+    def of_seconds(cls, low: int, high: int, rough: float = 0.06) -> "CostCurve":
         """Flat while reading the weights takes longer than the arithmetic, then in proportion to the tokens.
 
-        `bend` is the range of tokens in which one is expected to give way to the other.
+        One is expected to give way to the other between `low` and `high` tokens.
         """
-        shapes = [np.log(at**p + _SIZES**p) / p for at in np.geomspace(*bend, 16) for p in (1.7, 2.5, 4)]
-        steps = 0.06**2 * np.exp(-_OCTAVES_APART)  # a kernel's tiles, a graph's padding
-        return cls(np.array(shapes), steps, 20, 0.03, warms_up)
+        shapes = [np.log(at**p + _SIZES**p) / p for at in np.geomspace(low, high, 16) for p in (1.7, 2.5, 4)]
+        steps = rough**2 * np.exp(-_OCTAVES_APART)  # a kernel's tiles, a graph's padding
+        return cls(np.array(shapes), steps, 20, 0.03)
 
     @classmethod
-    def of_share(cls, guess: float, warms_up: bool) -> "CostCurve":
+    def of_share(cls, guess: float) -> "CostCurve":
         """One model's time over another's."""
         flat = np.full((1, len(_SIZES)), math.log(guess))
-        return cls(flat, 0.5**2 * np.exp(-_OCTAVES_APART / 4), 0.5, 0.01, warms_up)
+        return cls(flat, 0.5**2 * np.exp(-_OCTAVES_APART / 4), 0.5, 0.01)
 
     def __call__(self, tokens: ArrayLike) -> Array:
         return np.exp(np.interp(np.log(tokens), _LOG_SIZES, self._mean))
 
-    def spread(self, tokens: Array, over: float) -> Array:
-        """How uncertain the costs of these sizes are, as multiples of the cost of `over` tokens."""
-        a, b, covariance = _nearest(tokens), _nearest(over), self._covariance
-        return np.sqrt(np.maximum(covariance[a, a] + covariance[b, b] - 2 * covariance[a, b], 0))
+    def spread(self, tokens: ArrayLike, over: float | None = None) -> Array:
+        """How uncertain the costs of these sizes are, alone or as multiples of the cost of `over` tokens."""
+        a, covariance = _nearest(tokens), self._covariance
+        variance = covariance[a, a]
+        if over:
+            variance = variance + covariance[b := _nearest(over), b] - 2 * covariance[a, b]
+        return np.sqrt(np.maximum(variance, 0))
 
     def age(self) -> None:
         """A round has passed."""
@@ -76,7 +83,7 @@ class CostCurve:
             self.is_warm = True
         else:
             self._used.add(at)
-            if self._warms_up or math.log(cost / self(tokens)) > 2.5 * math.sqrt(self._variance(at)):
+            if math.log(cost / self(tokens)) > 1.5 * math.sqrt(self._variance(at)):
                 return
         self.num_timings += 1
         timings = [(tokens, cost)]
@@ -99,14 +106,20 @@ class CostCurve:
             tokens, costs = zip(*timings, strict=True)
             misfit = (np.log(costs) - self._shapes[:, _nearest(tokens)]).var(1) * len(timings)
             weights = np.exp((misfit.min() - misfit) / (2 * (2 * _NOISE) ** 2))
+        self._stalled = False
         self._mean: Array = np.average(self._shapes, 0, weights)
         apart = self._shapes - self._mean
         self._covariance = self._local + apart.T * (weights / weights.sum()) @ apart
 
     def _update(self, tokens: float, cost: float) -> None:
         at = int(_nearest(tokens))
+        error, most = math.log(cost / self(tokens)), 2 * math.sqrt(self._variance(at))
+        changed, self._stalled = self._stalled and error > most, error > most
+        if changed:  # stalls seldom come in pairs
+            self._covariance = self._covariance + error**2
+        else:
+            error = min(error, most)
         shared, variance = self._covariance[at], self._variance(at)
-        error = min(math.log(cost / self(tokens)), 2 * math.sqrt(variance))
         self._mean = self._mean + shared * (error / variance)
         self._covariance = self._covariance - np.outer(shared, shared / variance)
 

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchspec.drafters.proposer import DraftCost
-from batchspec.engine.cost_curve import Array, CostCurve
+from batchspec.engine.cost_curve import LOGITS, Array, CostCurve, bend
 
-# The tokens from which arithmetic bounds a forward lie in these ranges. Timings soon say where.
-_CPU_BEND, _ACCELERATOR_BEND = (5, 100), (64, 512)
-_PROMPT_TOKEN = 0.85  # of a verified token's cost, since it needs no logits
 _ACCEPTANCE = 0.7  # until it is measured
-_STRAGGLING = 0.07  # of the time, for each doubling of a round's tokens
+_ANSWER = 256  # tokens before an EOS, until that is measured
+_HOPE = 0.5  # standard deviations by which an uncertain cost is taken to be lower
 _PROBE_SHARE = 0.01  # of the time, spent on drafts that are not expected to pay
-_HORIZON = 256  # tokens that a row is assumed to have left at most, since EOS may come at any time
 _CAUGHT_UP = 2  # tokens by which a proposer trails a row that it drafted for last round, at most
+_STRAGGLING = 0.15  # the spread of the rounds that rows of one length take, if nearly all tokens are drafted
 
 
 @dataclass
@@ -39,83 +38,90 @@ class Row(NamedTuple):
     acceptance: Ratio  # of the draft tokens whose predecessors were all accepted
 
 
+class Times(NamedTuple):
+    """The seconds of one model's forwards in a round."""
+
+    prefill: float  # of those that read prompts or backlogs
+    steady: float  # of the others, with their sampling
+    joined: bool  # a prefill takes in the first steady forward
+
+
 class Round(NamedTuple):
     rows: list[Row]
     asked: list[int]
     proposed: list[int]
     accepted: list[int]
-    verify_tokens: int  # with any prompt tokens that shared the forward
-    verify_seconds: float
-    draft_seconds: float
-    backlog_seconds: float  # the part of `draft_seconds` that read backlogs
-    forced: int = 0  # tokens by which grammars lengthened the drafts, or shortened them
+    stopped: int  # rows that ended within their budget
+    prompt_tokens: int
+    verified_tokens: int
+    target: Times
+    draft: Times
+    captured: bool  # a graph was made, so the times say nothing of later rounds
 
 
 class DraftLength:
     """Picks the k that is expected to give the most tokens a second. It learns across a decoder's calls.
 
-    The first prefill says what a token's arithmetic costs, and the next rounds what reading the weights does.
-    Until then it drafts only where that would pay on the slowest processor of the device's kind.
+    Until the target has been timed, it drafts only where that would pay on the slowest device of its kind.
     """
 
     def __init__(self, cost: DraftCost, device_type: str) -> None:
-        on_cpu = device_type == "cpu"
-        self._cost = cost
-        self._bend = _CPU_BEND if on_cpu else _ACCELERATOR_BEND
-        self._target = CostCurve.of_seconds(self._bend, warms_up=not on_cpu)
-        self._slowest = CostCurve.of_seconds((self._bend[0],) * 2, warms_up=False)  # never timed
-        self._share = CostCurve.of_share(max(cost.share, 0.01), warms_up=not on_cpu)
+        self._cost, self._on_cpu = cost, device_type == "cpu"
+        low, high = bend(device_type)
+        self.target = CostCurve.of_seconds(low, high)
+        self._slowest = CostCurve.of_seconds(low, low)  # never timed
+        # The first guess counts weights, and on a GPU a small model spends as long again between kernels.
+        self._step = CostCurve.of_share(max(cost.share, 0.01) * (1.2 if self._on_cpu else 2))
+        # A GPU may read backlogs outside a graph, where launches take as long as thousands of tokens.
+        self._reading = CostCurve.of_seconds(*(low, high) if self._on_cpu else (low, 16 * high, 0.5))
         self._acceptance = Ratio(12 * _ACCEPTANCE, 12)
         self._filled = Ratio()  # a lookup often proposes fewer tokens than it was asked for
+        self._stops = Ratio()  # out of tokens
         self._rounds = self._last_trial = 0
         self._credit = 0.0  # seconds that probes may still take
         self._probing = self._follow_up = False
         self._lock = threading.Lock()
 
-    def choose(self, rows: list[Row]) -> list[int]:
+    def choose(self, rows: list[Row], refills: bool) -> list[int]:
         with self._lock:
             # One timing may be a stall, and a backlog that was read in vain is lost.
-            measured = self._target.is_warm or self._rounds >= 16
-            target = self._target if measured else self._slowest
-            k, saved = self._best_k(rows, target)
-            backlog = sum(row.backlog for row in rows if row.backlog > _CAUGHT_UP) or 1
-            reading = self._draft_seconds(backlog, target) / backlog  # a token
-            counts = [
-                min(k, row.remaining - 1)
-                if row.backlog <= _CAUGHT_UP or saved * min(row.remaining, _HORIZON) > reading * row.backlog
-                else 0
-                for row in rows
-            ]
+            measured = self.target.is_warm or self._rounds >= 16
+            counts = self._best(rows, refills, self.target if measured else self._slowest)
             self._probing = not any(counts)
             return self._probe(rows) if self._probing and measured else counts
 
     def observe(self, done: Round) -> None:
         with self._lock:
             self._rounds += 1
-            self._target.age()
-            self._share.age()
-            verified = len(done.rows) + sum(done.proposed) + done.forced
-            prompt = done.verify_tokens - verified
-            # Prompts may take another path, outside a graph, whose overhead only arithmetic hides.
-            if not prompt or prompt > 8 * self._bend[0]:
-                self._target.add(verified + _PROMPT_TOKEN * prompt, done.verify_seconds)
-            if not prompt:
+            for curve in (self.target, self._step, self._reading):
+                curve.age()
+            gained = len(done.rows) + sum(done.accepted)
+            self._stops.add(done.stopped, gained, 0.9998**gained)
+            if not done.prompt_tokens:
                 self._filled.add(sum(done.proposed), sum(done.asked))
-            if self._probing:
-                self._credit += _PROBE_SHARE * done.verify_seconds - done.draft_seconds * any(done.asked)
+            if not done.captured:
+                self._observe_costs(done)
             self._follow_up = False
             if any(done.proposed):
-                self._observe_draft_cost(done)
                 self._observe_acceptance(done)
 
-    def _observe_draft_cost(self, done: Round) -> None:
-        backlogs = [row.backlog for row, count in zip(done.rows, done.asked, strict=True) if count]
-        timings = [(sum(backlogs), done.backlog_seconds)]
-        if steps := (max(done.proposed) if self._cost.per_token else 1) - bool(done.backlog_seconds):
-            timings.append((len(backlogs), (done.draft_seconds - done.backlog_seconds) / steps))
-        for tokens, seconds in timings:
-            if tokens and seconds > 0 and self._target.is_warm:
-                self._share.add(tokens, seconds / float(self._target(tokens)))
+    def _observe_costs(self, done: Round) -> None:
+        target, draft, prompt = done.target, done.draft, (1 - LOGITS) * done.prompt_tokens
+        if target.joined:
+            self.target.add(done.verified_tokens + prompt, target.prefill + target.steady)
+        else:
+            self.target.add(done.verified_tokens, target.steady)
+            if self._on_cpu and target.prefill and prompt > 32:  # on a GPU it may be timing the launches
+                self.target.add(prompt, target.prefill)
+        if self._probing:
+            spent = (draft.prefill + draft.steady) * any(done.asked)
+            self._credit += _PROBE_SHARE * (target.prefill + target.steady) - spent
+        backlogs = [row.backlog for row, count in zip(done.rows, done.proposed, strict=True) if count]
+        if draft.prefill and any(backlogs):
+            self._reading.add(sum(backlogs), draft.prefill)
+        steps = (max(done.proposed) if self._cost.per_token else 1) - bool(draft.joined and draft.prefill)
+        if backlogs and steps and draft.steady and self.target.is_warm:
+            self._step.add(len(backlogs), draft.steady / steps / float(self.target(len(backlogs))))
 
     def _observe_acceptance(self, done: Round) -> None:
         trials = [min(hits + 1, count) for hits, count in zip(done.accepted, done.proposed, strict=True)]
@@ -131,32 +137,53 @@ class DraftLength:
     def _rate(self) -> float:
         return self._acceptance.hits / self._acceptance.trials
 
-    def _best_k(self, rows: list[Row], target: CostCurve) -> tuple[int, float]:
-        """With the seconds that it saves for each token gained."""
-        fed, gained = self._tokens_by_k(rows)
-        k, verify = np.arange(len(fed)), target(fed)
-        draft = self._draft_seconds(len(rows), target) * (k if self._cost.per_token else k > 0)
+    def _best(self, rows: list[Row], refills: bool, target: CostCurve) -> list[int]:
+        """Rows that are caught up draft. So do those that are cheapest to catch up, as far as that pays."""
+        remaining, backlogs = np.array([row[:2] for row in rows]).T
+        ahead = np.minimum(remaining, 1 / self._stops.estimate(1 / _ANSWER, _ANSWER / 2))  # tokens to expect
+        order = np.argsort(backlogs * (backlogs > _CAUGHT_UP) / ahead)
+        behind = order[(least := int((backlogs <= _CAUGHT_UP).sum())) :]
+        plain, seconds = self._forecast([rows[i] for i in order], ahead[order], least, refills, target)
+        # A row must repay its backlog from its own part of the saving, as if the draft's steps were not
+        # running anyway. Otherwise each new row would look cheap, though no draft at all were quicker.
+        saved = (plain - seconds.min(1))[1:] * (ahead[behind] - 1).cumsum()
+        more = np.append(0, saved - self._reading_seconds(backlogs[behind].cumsum(), target)).argmax()
+        counts = np.zeros_like(remaining)
+        counts[order[: least + more]] = seconds[more].argmin()
+        return list(np.minimum(counts, remaining - 1).tolist())
+
+    def _forecast(
+        self, rows: list[Row], ahead: Array, least: int, refills: bool, target: CostCurve
+    ) -> tuple[float, Array]:
+        """Seconds a token: with no draft, and at `[m - least, k]` if the first m rows draft k tokens each."""
+        size, overall = len(rows), self._rate()
+        remaining, rates = np.array([(row.remaining, row.acceptance.estimate(overall, 24)) for row in rows]).T
+        k = np.arange(min(self._cost.max_tokens + 1, remaining.max()))
+        drafted = (remaining[:, None] > k) * (k > 0) * self._filled.estimate(1.0, 1)  # [rows, k]
+        hits = (drafted * rates[:, None] ** k).cumsum(1)
+        fed, gained = (size + np.vstack([0 * k, n]).cumsum(0)[least:] for n in (drafted.cumsum(1), hits))
+        members, steps = np.arange(least, size + 1).clip(1)[:, None], k if self._cost.per_token else k > 0
+        verify, draft = target(fed), self._step(members) * target(members) * steps
+        late = np.zeros_like(verify)
+        if size > 1 and not refills:
+            # The batch lasts as long as its slowest row, and a round of one row costs much of a full one.
+            rounds = ahead[:, None] / (1 + hits) * (1 + _STRAGGLING * np.log(size) ** 0.5 * hits / (1 + hits))
+            drafting = np.maximum.accumulate(np.vstack([0 * k, rounds]))
+            others = np.maximum.accumulate(np.append(ahead, 0)[::-1])[::-1, None]
+            extra = np.maximum(drafting, others)[least:] / ahead.sum() - 1 / gained
+            late = extra.clip(0) * target(1) * (1 + self._step(1) * steps)
+        seconds = (verify + draft) / gained + late
         # Hope for the best of an uncertain size, since one that is never tried is never measured. Hope that
         # would have backlogs read must wait until it costs little of all the time so far.
-        best = int(((verify + draft) / gained).argmin())
-        hope = 0.5 if best else 0.5 * min(1, self._rounds / 200)
-        hoped = (verify * np.exp(-hope * target.spread(fed, fed[best])) + draft) / gained
-        # Rows that draft end apart, and the slowest, which gains least, then holds up a part-empty batch.
-        hoped *= 1 + _STRAGGLING * (1 - 1 / len(rows)) * np.log2(k + 1)
-        return int(hoped.argmin()), float(verify[0] / gained[0] - hoped.min())
+        best = seconds[-1].argmin()
+        hope = _HOPE if best else _HOPE * min(1, self._rounds / 200)
+        hoped = verify * np.exp(-hope * target.spread(fed, fed[-1, best]))
+        return seconds[0, 0], seconds + (hoped - verify) / gained
 
-    def _tokens_by_k(self, rows: list[Row]) -> tuple[Array, Array]:
-        """Those that the target would be fed, and those that the rows can expect to gain."""
-        remaining = np.array([row.remaining for row in rows])
-        k = np.arange(min(self._cost.max_tokens + 1, remaining.max()))
-        overall = self._rate()
-        rates = np.array([row.acceptance.estimate(overall, 24) for row in rows])
-        fed = (remaining[:, None] > k) * np.where(k, self._filled.estimate(1.0, 1), 1.0)  # [rows, k]
-        return fed.sum(0).cumsum(), (fed * rates[:, None] ** k).sum(0).cumsum()
-
-    def _draft_seconds(self, tokens: int, target: CostCurve) -> float:
-        margin = 1 if self._share.num_timings else 1.2
-        return margin * float(self._share(tokens) * target(tokens))
+    def _reading_seconds(self, tokens: ArrayLike, target: CostCurve) -> Array:
+        if self._reading.is_warm and target is self.target:
+            return self._reading(tokens) * np.exp(-_HOPE * self._reading.spread(tokens))
+        return self._step(tokens) * target(tokens)
 
     def _probe(self, rows: list[Row]) -> list[int]:
         """One token for the row that is cheapest to draft for, once plain rounds have earned its cost.
@@ -166,7 +193,7 @@ class DraftLength:
         counts = [0] * len(rows)
         if candidates := [i for i, row in enumerate(rows) if row.remaining > 8]:
             i = min(candidates, key=lambda i: rows[i].backlog)
-            cost = self._draft_seconds(max(rows[i].backlog, 1), self._target)
+            cost = float(self._reading_seconds(max(rows[i].backlog, 1), self.target))
             on_credit = self._follow_up and rows[i].backlog <= _CAUGHT_UP
             counts[i] = int(self._credit > (-3 * cost if on_credit else cost))
         return counts

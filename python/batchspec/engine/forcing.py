@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from batchspec.cache.base import STEADY, KVCache
-from batchspec.cache.ragged import RaggedCache
+from batchspec.cache.base import KVCache
 from batchspec.drafters.proposer import Draft
+from batchspec.engine.cost_curve import LOGITS, CostCurve
 from batchspec.engine.sequence import Sequence
 
 
@@ -13,21 +13,12 @@ class Forcing:
     """Forced tokens are certain, so the only question is how many of them a round has room for.
 
     Args:
-        knee: the tokens that double a forward's time.
-        padding_cost: what a short row's unused position costs, as a share of a token.
+        cost: the time of the target's forward by its tokens.
         most: the longest draft that forced tokens may make.
     """
 
-    knee: int
-    padding_cost: float
+    cost: CostCurve
     most: int
-
-    @classmethod
-    def for_cache(cls, cache: KVCache, enabled: bool) -> "Forcing":
-        packs = isinstance(cache, RaggedCache) and not cache.pad  # then padding takes only its logits
-        return cls(
-            24 if cache.model.device.type == "cpu" else 256, 0.15 if packs else 1, (STEADY - 1) * enabled
-        )
 
     def amend(self, rows: list[Sequence], draft: Draft, cache: KVCache) -> tuple[Draft, list[int]]:
         """The draft to verify, and how many tokens at the start of each row's are still the proposer's."""
@@ -42,10 +33,11 @@ class Forcing:
         lengths = [min(len(tokens), max(self.most, n)) for tokens, n in zip(drafts, shared, strict=True)]
         lengths = cache.limit(rows, lengths)
         widths = range(min(max(shared), max(lengths)), max(lengths) + 1)
-        width = max(widths, key=lambda width: self._speed(lengths, width))
+        width = max(widths, key=lambda width: self._speed(lengths, width, cache))
         return Draft.of([tokens[: min(n, width)] for tokens, n in zip(drafts, lengths, strict=True)]), shared
 
-    def _speed(self, lengths: list[int], width: int) -> float:
+    def _speed(self, lengths: list[int], width: int, cache: KVCache) -> float:
         """One row's long draft makes the logits, or the whole forward, wide for all."""
         tokens = sum(min(length, width) + 1 for length in lengths)
-        return tokens / (self.knee + tokens + self.padding_cost * (len(lengths) * (width + 1) - tokens))
+        padding = (len(lengths) * (width + 1) - tokens) * (LOGITS if cache.packs_tightly else 1)
+        return tokens / float(self.cost(tokens + padding))

@@ -102,6 +102,7 @@ class Graphs(Eager):
     def __post_init__(self) -> None:
         self._capture = CAPTURES[self.device.type](self.device)
         self._owners: dict[str, _Owner] = {}
+        self.num_captures = 0
 
     @property
     def nbytes(self) -> int:
@@ -129,6 +130,7 @@ class Graphs(Eager):
             graph.replay()
             return graph.outputs
 
+        self.num_captures += 1
         pairs = enumerate(zip(shapes, given, strict=True))
         buffers = [owner.buffer(("in", i), shape, tensor, self.device) for i, (shape, tensor) in pairs]
         _fill(buffers, given)

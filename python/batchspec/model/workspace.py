@@ -29,6 +29,10 @@ class Workspace:
         return sum(graphs.nbytes for graphs in self._graphs.values())
 
     @property
+    def num_captures(self) -> int:
+        return sum(graphs.num_captures for graphs in self._graphs.values())
+
+    @property
     def weights_moved(self) -> bool:
         """Whether the graphs would read freed memory, as after `model.to` between two rounds."""
         return any(weight.data_ptr() != address for weight, address in self.watched)
