@@ -63,6 +63,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """On sm_100, Triton 3.6's ptxas fuses `a * b` into the next sum even with fusion off. This it cannot."""
+    return tl.fma(a, b, 0.0)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of `dtype`."""
     if _INTERPRETED and dtype == tl.bfloat16:  # it would truncate

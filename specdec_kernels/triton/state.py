@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec_kernels.triton.products import aligned, narrow
+from specdec_kernels.triton.products import aligned, narrow, times
 
 _CHANNELS, _TOKENS = 256, 8  # the tile of a convolution
 _ELEMENTS = 4096  # of a head's matrix in a program's registers
@@ -138,7 +138,8 @@ def _convolve(
         total = tl.zeros((TOKENS, CHANNELS), tl.float32)
         for tap in tl.static_range(W):
             inputs = _history(state, journal, x, pending + token + tap, pending, inside, C, W - 1)
-            total += inputs.to(tl.float32) * tl.load(weight + channel * W + tap, exists, 0.0).to(tl.float32)
+            taps = tl.load(weight + channel * W + tap, exists, 0.0)
+            total += times(inputs.to(tl.float32), taps.to(tl.float32))
         if bias is not None:
             total += tl.load(bias + channel, exists, 0.0).to(tl.float32)
         tl.store(out + token * C, narrow(total, out.dtype.element_ty), inside)
@@ -195,7 +196,7 @@ def _apply(
     while done < count:
         write = tl.load(entry + head * V + column, column < V, 0.0)
         key = tl.load(entry + H * V + head // (H // G) * K + line, line < K, 0.0)
-        matrix = matrix * tl.load(entry + H * V + G * K + head) + key[:, None] * write[None, :]
+        matrix = times(matrix, tl.load(entry + H * V + G * K + head)) + times(key[:, None], write[None, :])
         entry += H * V + G * K + H
         done += 1
     return matrix
@@ -240,9 +241,9 @@ def _scan(
             query = tl.load(queries + shared, line < K, 0.0)
             write = tl.load(values + own * V + column, column < V, 0.0)
             if betas is not None:
-                write = (write - tl.sum(matrix * key[:, None], 0) * decay) * tl.load(betas + own)
-            matrix = matrix * decay + key[:, None] * write[None, :]
-            tl.store(out + own * V + column, tl.sum(matrix * query[:, None], 0), column < V)
+                write = (write - times(tl.sum(times(matrix, key[:, None]), 0), decay)) * tl.load(betas + own)
+            matrix = times(matrix, decay) + times(key[:, None], write[None, :])
+            tl.store(out + own * V + column, tl.sum(times(matrix, query[:, None]), 0), column < V)
             if step + 1 == firm:
                 tl.store(held, matrix, inside)
             if step >= firm:

@@ -1,4 +1,4 @@
-"""Top-k and top-p with no sort: eight launches each find four bits of the score at the cut, and a ninth bans.
+"""Top-k and top-p with no sort: each launch finds a digit of the score at the cut, and one more bans.
 
 In rising order, the cut is the first score at which the running mass exceeds what is spare. For top-k each
 token's mass is one. Masses are integers, so the order of the atomic sums does not matter.
@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec_kernels.reference import sampling as reference
+from specdec_kernels.triton.products import times
 
 _BLOCK = 1024
-_DIGITS, _BINS = tl.constexpr(8), tl.constexpr(16)
 _WIDEST_GAP, _LOG2_E = tl.constexpr(reference.WIDEST_GAP), tl.constexpr(reference.LOG2_E)
 _LN2_HIGH, _LN2_EXCESS = tl.constexpr(reference.LN2_HIGH), tl.constexpr(reference.LN2_EXCESS)
 _SERIES = tl.constexpr(reference.SERIES)
@@ -30,12 +30,15 @@ def _truncate(scores: Tensor, limits: Tensor, peaks: Tensor | None) -> None:
     rows, size = scores.shape
     if not rows:
         return
-    blocks, digits, bins = -(-size // _BLOCK), _DIGITS.value, _BINS.value
-    sums = scores.new_zeros((rows, digits, bins), dtype=torch.int64)
-    states = sums.new_empty((rows, digits, 2))  # before each digit: those above it, and the spare mass
+    # A digit's bits. Triton's histogram counts cheaply but cannot weigh, so top-p pays for each bin.
+    width, dtype = (8, torch.int32) if peaks is None else (4, torch.int64)
+    blocks, digits, bins = -(-size // _BLOCK), 32 // width, 2**width
+    sums = scores.new_zeros((rows, digits, bins), dtype=dtype)
+    # Before each digit: those above it, and the spare mass.
+    states = sums.new_empty((rows, digits, 2), dtype=torch.int64)
     ties = None if peaks is None else sums.new_empty((rows, blocks, bins))  # each block's last sums
     shared = scores, size, limits, peaks, sums, states, ties, reference.mass_bits(size), blocks
-    options = {"BLOCK": _BLOCK, "num_warps": 2, "enable_fp_fusion": False}
+    options = {"WIDTH": width, "BLOCK": _BLOCK, "num_warps": 2, "enable_fp_fusion": False}
     with torch.cuda.device_of(scores):
         for digit in range(digits):
             _narrow[(rows * blocks,)](*shared, digit, LAST=False, **options)
@@ -54,11 +57,11 @@ def _order(scores: tl.tensor) -> tl.tensor:
 @triton.jit
 def _masses(gaps: tl.tensor, bits: tl.tensor) -> tl.tensor:
     gaps = tl.minimum(gaps, _WIDEST_GAP)
-    halvings = (gaps * _LOG2_E + 0.5).to(tl.int32)
-    rest = (halvings.to(tl.float32) * _LN2_HIGH - gaps) - halvings.to(tl.float32) * _LN2_EXCESS
-    total = rest * _SERIES[0] + _SERIES[1]
+    halvings = (times(gaps, _LOG2_E) + 0.5).to(tl.int32)
+    rest = (times(halvings.to(tl.float32), _LN2_HIGH) - gaps) - times(halvings.to(tl.float32), _LN2_EXCESS)
+    total = times(rest, _SERIES[0]) + _SERIES[1]
     for i in tl.static_range(2, 8):
-        total = total * rest + _SERIES[i]
+        total = times(total, rest) + _SERIES[i]
     return (total * ((127 + bits - halvings) << 23).to(tl.float32, bitcast=True)).to(tl.int64)
 
 
@@ -75,9 +78,12 @@ def _narrow(
     blocks: tl.tensor,
     digit: tl.tensor,
     LAST: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Settles the previous digit from its sums. Then it adds a block to this digit's sums, or bans in it."""
+    DIGITS: tl.constexpr = 32 // WIDTH
+    BINS: tl.constexpr = 2**WIDTH
     row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     limit = tl.load(limits + row)
     if peaks is None:
@@ -86,14 +92,14 @@ def _narrow(
         peak = tl.load(peaks + row)
         active = (limit > 0) & (tl.abs(peak) < float("inf"))
     if active:
-        tokens, bins = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _BINS)
+        tokens, bins = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BINS)
         scores += row * size
         values, inside = tl.load(scores + tokens, tokens < size, float("-inf")), tokens < size
-        sums += (row * _DIGITS + digit) * _BINS
-        states += (row * _DIGITS + digit) * 2
+        sums += (row * DIGITS + digit) * BINS
+        states += (row * DIGITS + digit) * 2
         found, spare = row * 0, row * 0
         if digit > 0:
-            earlier = tl.load(sums - _BINS + bins)
+            earlier = tl.load(sums - BINS + bins)
             if digit > 1:
                 found, spare = tl.load(states - 2), tl.load(states - 1)
             elif peaks is None:
@@ -102,7 +108,7 @@ def _narrow(
                 total = tl.sum(earlier)
                 spare = tl.minimum((tl.minimum(limit, 1.0) * total.to(tl.float32)).to(tl.int64), total - 1)
             below = tl.cumsum(earlier, 0) <= spare
-            found = found * _BINS + tl.sum(below.to(tl.int32))
+            found = found * BINS + tl.sum(below.to(tl.int32))
             spare -= tl.sum(tl.where(below, earlier, 0))
 
         order = _order(values)
@@ -111,11 +117,11 @@ def _narrow(
             if peaks is None:
                 if found == 2**32 - 1:  # nothing is below NaN
                     banned = tokens < 0
-            elif tl.load(ties + (row * blocks + block) * _BINS + found % _BINS) > 0:
+            elif tl.load(ties + (row * blocks + block) * BINS + found % BINS) > 0:
                 first = block * 0
                 while first < block:
                     others = first + tl.arange(0, 256)
-                    places = (row * blocks + others) * _BINS + found % _BINS
+                    places = (row * blocks + others) * BINS + found % BINS
                     spare -= tl.sum(tl.load(ties + places, others < block, 0))
                     first += 256
                 tied = order == found.to(tl.uint32)
@@ -127,18 +133,19 @@ def _narrow(
             if block == 0:
                 tl.store(states, found)
                 tl.store(states + 1, spare)
-            order >>= (28 - 4 * digit).to(tl.uint32)
-            inside &= order >> 4 == found.to(tl.uint32)
+            order >>= ((DIGITS - 1 - digit) * WIDTH).to(tl.uint32)
+            inside &= order >> WIDTH == found.to(tl.uint32)
             if peaks is not None:
                 inside &= peak - values < _WIDEST_GAP
-            own = tl.zeros([_BINS], tl.int64)
+            own = tl.zeros([BINS], sums.dtype.element_ty)
             if tl.max(inside.to(tl.int32)) > 0:  # after the first digits, few blocks have such a score
-                matches = tl.where(inside, (order & 15).to(tl.int32), -1)[None, :] == bins[:, None]
+                own_digits = (order & (BINS - 1)).to(tl.int32)
                 if peaks is None:
-                    own = tl.sum(matches.to(tl.int32), 1).to(tl.int64)
+                    own = tl.histogram(own_digits, BINS, inside)
                 else:
+                    matches = tl.where(inside, own_digits, -1)[None, :] == bins[:, None]
                     own = tl.sum(tl.where(matches, _masses(peak - values, bits)[None, :], 0), 1)
                 tl.atomic_add(sums + bins, own, own > 0, sem="relaxed")
             if peaks is not None:  # noqa: SIM102  (the first test is the compiler's)
-                if digit == _DIGITS - 1:
-                    tl.store(ties + (row * blocks + block) * _BINS + bins, own)
+                if digit == DIGITS - 1:
+                    tl.store(ties + (row * blocks + block) * BINS + bins, own)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+_KNOWN = TARGETS | {"sm_100": ("cuda", 100, 32)}  # the first with paired fp32 arithmetic
 
 
 class Kernel(NamedTuple):
@@ -27,6 +28,12 @@ class Kernel(NamedTuple):
         return len(re.findall(r"LDG(?:STS)?\.E\S*\.128|(?:global|buffer)_load_dwordx4", self.assembly))
 
     @property
+    def fused_products(self):
+        """The fp32 multiply-adds that add anything but zero."""
+        found = re.findall(r"(?:\bFFMA|v_(?:pk_)?(?:fma|mac|mad)\w*_f32).*", self.assembly)
+        return [line for line in found if not re.search(r", (?:RZ(?:\.F32)? ;|0(?: op_sel.*)?)$", line)]
+
+    @property
     def wide_stores(self):
         return len(re.findall(r"STG\.E\S*\.128|(?:global|buffer)_store_dwordx4", self.assembly))
 
@@ -38,7 +45,7 @@ class _Driver:
         self._target = target
 
     def get_current_device(self):
-        return list(TARGETS).index(self._target)
+        return list(_KNOWN).index(self._target)
 
     def get_current_stream(self, device):
         return 0
@@ -46,7 +53,7 @@ class _Driver:
     def get_current_target(self):
         from triton.backends.compiler import GPUTarget
 
-        return GPUTarget(*TARGETS[self._target])
+        return GPUTarget(*_KNOWN[self._target])
 
 
 def launches(target, function, *args, **kwargs):

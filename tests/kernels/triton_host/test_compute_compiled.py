@@ -134,11 +134,12 @@ def launch_truncation(counts):
         kernels.drop_tail(scores, torch.empty(rows))
 
 
-def test_top_k_and_top_p_are_two_kernels_each_and_fuse_no_product_into_a_sum(compiled):
-    kernels = compiled("sm_90", launch_truncation, [1, 16])
-    assert len(kernels) == 36 and len({kernel.hash for kernel in kernels}) == 4
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+def test_top_k_and_top_p_are_two_kernels_each_and_fuse_no_product_into_a_sum(compiled, target):
+    kernels = compiled(target, launch_truncation, [1, 16])
+    assert len(kernels) == 2 * (5 + 9) and len({kernel.hash for kernel in kernels}) == 4
     for kernel in kernels:
-        assert kernel.wide_loads and not kernel.spills and "FFMA" not in kernel.assembly
+        assert kernel.wide_loads and not kernel.spills and not kernel.fused_products
 
 
 def launch_fusions(counts):

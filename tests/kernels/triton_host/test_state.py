@@ -1,7 +1,5 @@
 """The kernels for recurrent state, interpreted under the address tracker and compiled for GPUs."""
 
-import re
-
 import pytest
 import torch
 
@@ -29,10 +27,8 @@ def launch_all():
     kernels.replay(matrices[None], entries[None], 16, table[:, :2].contiguous())
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "sm_100", "gfx942"])
 def test_compiled(compiled, target):
-    _, scan, _, replay = kernels = compiled(target, launch_all)
-    for kernel in kernels:
+    for kernel in compiled(target, launch_all):
         assert not kernel.spills and kernel.wide_loads and kernel.wide_stores, kernel.name
-    # A fused multiply-add would round differently from the reference.
-    assert not re.search(r"\bFFMA|v_(?:pk_)?(?:fma|mac|mad)\w*_f32", scan.assembly + replay.assembly)
+        assert not kernel.fused_products, kernel.name  # they would round differently from the reference
