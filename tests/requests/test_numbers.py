@@ -15,7 +15,7 @@ from batchspec.engine import choice, logprobs
 from batchspec.engine.noise import derive
 from batchspec.engine.sampler import Sampler
 from batchspec.engine.sequence import Sequence
-from batchspec.engine.warpers import Warpers, warp
+from batchspec.engine.warpers import Warpers, Warping, warp
 from batchspec.model.graphs import Eager
 from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.models import VOCAB, build, oracle, prompts, target, tokens
@@ -69,6 +69,15 @@ def test_each_row_of_a_mixed_batch_gets_its_own_warpers(at_once, monkeypatch):
         if rule.seed is not None:
             scores = scores + gumbel(torch.tensor([derive(rule.seed, 5 + j) for j in range(3)]), 50)
         assert torch.equal(row, scores.argmax(-1)), rule
+
+
+def test_stock_warpers_that_print_alike_stay_apart():
+    steps = [transformers.EtaLogitsWarper(floor, min_tokens_to_keep=2) for floor in (2.6e-4, 3.4e-4)] * 4
+    scores = 3 * torch.randn(8, 2000, generator=torch.Generator().manual_seed(0))
+    wanted = torch.cat([step(None, row[None]) for step, row in zip(steps, scores, strict=True)])
+    warping = Warping([Warpers.of([step]) for step in steps], 8)
+    warping.apply(scores, torch.from_numpy(warping.values), "auto")
+    assert torch.equal(scores, wanted)
 
 
 def test_the_keys_of_the_noise_never_change():

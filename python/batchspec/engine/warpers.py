@@ -88,7 +88,9 @@ class Warpers:
     def of(cls, steps: Iterable[Any]) -> "Warpers":
         staged, stage = {}, Stage(0, -1)
         for step in steps:
-            kind, settings = WARPERS.index(type(step)), vars(step)
+            kind = WARPERS.index(type(step))
+            # A tensor's repr has four digits, which would make one stage of different warpers.
+            settings = {name: x.tolist() if isinstance(x, Tensor) else x for name, x in vars(step).items()}
             usual = settings.get("filter_value", -math.inf), settings.get("min_tokens_to_keep", 1)
             ours = _OURS[kind] and usual == (-math.inf, 1)
             stage = Stage(stage.lap + (kind <= stage.kind), kind, "" if ours else repr(settings))
