@@ -35,6 +35,7 @@ ROWS = [1, 2, 4, 6, 8, 16, 32, 48, 64, 128, 512]
 # (rows, cached tokens, new tokens)
 BATCHES = [(1, 128, 1), (8, 128, 1), (8, 128, 4), (1, 1500, 1), (1, 1500, 6), (8, 1500, 4), (1, 1500, 512)]
 LONG_BATCHES = {"cpu": [], "cuda": [(1, 16000, 1), (1, 16000, 6), (1, 16000, 512)]}
+SMALL_OP_TOKENS = {"cpu": [1, 8], "cuda": [1, 8, 48]}
 
 
 class Bench:
@@ -199,7 +200,7 @@ def main() -> None:
         ],
         "small_ops": [
             _show(bench.small_op(case, tokens))
-            for tokens in (1, 8)
+            for tokens in SMALL_OP_TOKENS[device]
             for case in small_ops.cases(tokens, device)
         ],
     }

@@ -5,9 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from specdec_kernels import gumbel_argmax
 from specdec_kernels.ops.fusions import gated, rms_norm, rotary
+from specdec_kernels.ops.sampling import drop_tail, keep_top_k
 
 
 class Case(NamedTuple):
@@ -17,12 +19,24 @@ class Case(NamedTuple):
 
 
 def cases(tokens: int, device: str) -> Iterator[Case]:
-    """At Qwen3-8B's sizes. A CPU has a kernel for sampling alone."""
+    """At Qwen3-8B's sizes. A CPU has kernels for sampling alone."""
     keys = torch.arange(tokens, device=device) * 0x0123456789ABCDE
     sample = partial(gumbel_argmax, keys=keys, greedy=torch.zeros_like(keys, dtype=torch.bool))
     yield Case("gumbel_argmax", [(tokens, 151936)], sample)
+    top_k = partial(keep_top_k, counts=torch.full((tokens,), 20, device=device))
+    top_p = partial(drop_tail, shares=torch.full((tokens,), 0.05, device=device))
+    for name, ops in {"top_k": [top_k], "top_p": [top_p], "top_k, top_p": [top_k, top_p]}.items():
+        yield Case(name, [(tokens, 151936)], partial(_truncated, ops))
     if device == "cuda":
         yield from layer_cases(tokens)
+
+
+def _truncated(ops: list[partial[None]], logits: Tensor, backend: str) -> Tensor:
+    """The ops work in place, so the time includes an fp32 copy and a temperature, as in the sampler."""
+    scores = logits.to(torch.float32, copy=True).div_(0.25)
+    for op in ops:
+        op(scores, backend=backend)
+    return scores
 
 
 def layer_cases(tokens: int) -> Iterator[Case]:

@@ -17,8 +17,9 @@ def check(backend: str, device: torch.device) -> None:
         raise RuntimeError("its tokens differ from the reference's")
     counts = torch.tensor([3, 9, 1, 0, 50, 2000], device="cpu")
     shares = torch.tensor([0.1, 0.1, 0.5, 1e-3, 0, 1], dtype=torch.float32, device="cpu")
+    warmed = scores.flatten(0, 1)[:, -2112:].float() / 0.7  # with ties, and with low bits that are not zero
     for op, limits in (("keep_top_k", counts), ("drop_tail", shares)):
-        rows = [inputs[0].flatten(0, 1)[:, -2112:].float().contiguous() for _ in range(2)]
+        rows = [warmed.to(device, copy=True) for _ in range(2)]
         for name, own in zip((backend, "reference"), rows, strict=True):
             getattr(load(name, "sampling"), op)(own, limits.to(device))
         if not torch.equal(*(own.view(torch.int32) for own in rows)):

@@ -16,7 +16,12 @@ _CHECKS = {
         realign_suite.check_accept_layouts,
     ),
     "attention": (attention_suite.check_rows_that_share_a_prefix, attention_suite.check_no_new_tokens),
-    "sampling": (sampling_suite.check_shapes_and_strides,),
+    "sampling": (
+        sampling_suite.check_shapes_and_strides,
+        sampling_suite.check_top_k_keeps_what_reaches_the_kth_best,
+        sampling_suite.check_top_p_cuts_a_tie_at_its_low_ids,
+        sampling_suite.check_rows_that_are_not_truncated,
+    ),
     "fusions": (fusions_suite.check_rotary_has_the_bits_of_separate_ops,),
 }
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from specdec_kernels import backends, gumbel_argmax
+from specdec_kernels.ops.sampling import drop_tail, keep_top_k
 from specdec_kernels.reference import sampling as reference
 from tests.kernels.cpu_paths import threads
 from tests.kernels.numerics import normal
-from tests.kernels.sampling_suite import CHECKS, random_keys, run
+from tests.kernels.sampling_suite import CHECKS, assert_same, random_keys, run, truncated, varied_scores
 
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 
@@ -43,6 +44,36 @@ def test_the_self_check_passes_and_finds_a_fault(monkeypatch):
     kernels = backends.load("cpu", "sampling")
     monkeypatch.setattr(kernels, "gumbel_argmax", lambda *args: reference.gumbel_argmax(*args).clamp(min=0))
     assert "differ" in backends.self_check("cpu", "sampling", torch.device("cpu"))
+
+
+@pytest.mark.parametrize("op", ["keep_top_k", "drop_tail"])
+def test_the_self_check_finds_a_cut_in_the_wrong_place(op, monkeypatch):
+    right = getattr(reference, op)
+    monkeypatch.setattr(backends.load("cpu", "sampling"), op, lambda rows, limits: right(rows, limits * 2))
+    assert op in backends.self_check("cpu", "sampling", torch.device("cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [151_936, 50_257])
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize(
+    ("op", "limits"),
+    [(keep_top_k, [50, 0, 1, 20, 5000, 2**31, 3]), (drop_tail, [0.05, 0, 1, 0.2, 1e-4, 0.5, 0.9])],
+    ids=["top-k", "top-p"],
+)
+def test_a_graph_of_truncation_follows_its_scores_and_limits(op, limits, backend, size):
+    """Each replay meets the scratch of the one before. The reference serves a GPU that lacks Triton."""
+    scores, limits = varied_scores(size)[:7], torch.tensor(limits)
+    inputs = scores.cuda(), limits.cuda()
+    op(*inputs, backend)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        op(*inputs, backend)
+    for _ in range(3):
+        scores, limits = scores.roll(1, 0), limits.roll(-1)
+        inputs[0].copy_(scores)
+        inputs[1].copy_(limits)
+        graph.replay()
+        assert_same(inputs[0].cpu(), truncated(op, "reference", "cpu", scores, limits))
 
 
 @pytest.mark.gpu
