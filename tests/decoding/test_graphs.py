@@ -8,6 +8,8 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +18,9 @@ from peft import LoraConfig, get_peft_model
 
 from batchspec import Request, UnsupportedModelError
 from batchspec.cache import memory, ragged
-from batchspec.model.capture import CAPTURES, CudaCapture
+from batchspec.hf import private
+from batchspec.model import builder
+from batchspec.model.capture import CAPTURES, CudaCapture, why_not_grouped
 from batchspec.model.graphs import Graphs, Step
 from bench.host_work import counting_replays, one_round, steady_round
 from bench.stand_in import StandIn
@@ -175,6 +179,31 @@ def test_prompts_replay_in_a_few_sizes_and_the_longest_run_eagerly(bench, option
         for name in ("target's prefill", "draft's prefill"):
             assert {key[0][0] for key in graphs._owners[name].graphs} <= {64, 128}
             assert graphs._owners[name].graphs
+
+
+def test_experts_that_copy_their_weights_for_each_token_read_prompts_eagerly(bench):
+    """A graph would keep those copies' memory for good."""
+    experts = build("qwen3_moe")
+    experts.set_experts_implementation("batched_mm")
+    decoder = bench.make(experts, None, layout="ragged")
+    assert_stock(decoder, prompts([40]), experts, max_new_tokens=3)
+    (graphs,) = decoder._parts._idle[0]._graphs.values()
+    assert set(graphs._owners) == {"target", "sampler"}
+
+
+def test_experts_that_would_change_their_kernel_in_a_capture_are_not_captured(bench, monkeypatch):
+    """In fp32 they would copy their weights for each token at any size, which a check is too small to see."""
+    experts = build("qwen3_moe")
+    if private.experts_name(experts.config) != "auto":
+        pytest.skip("this transformers never chooses by size")
+    if bench.device == "cpu":
+        assert bench.make(experts, None)
+        on_gpu = partial(SimpleNamespace, is_cuda=True, device=None)
+        monkeypatch.setattr(builder, "why_not_grouped", lambda t: why_not_grouped(on_gpu(dtype=t.dtype)))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+        assert bench.make(copy.deepcopy(experts).bfloat16(), None)
+    with pytest.raises(UnsupportedModelError, match="its experts copy offsets to the host"):
+        bench.make(experts, None)
 
 
 def test_a_prompt_that_cannot_be_captured_leaves_the_rounds_their_graphs(bench, monkeypatch):

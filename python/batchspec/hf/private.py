@@ -51,6 +51,12 @@ def experts_name(config: Any) -> str | None:
     return getattr(config, "_experts_implementation", None)
 
 
+def experts(model: Any, name: str) -> list[Any]:
+    """The modules of experts that run under this implementation."""
+    found = (part for part in model.modules() if "has_gate" in vars(part))
+    return [part for part in found if experts_name(getattr(part, "config", None)) == name]
+
+
 def is_stateful(model: Any) -> bool:
     return bool(getattr(model, "_is_stateful", False))
 

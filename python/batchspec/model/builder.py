@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import KVCache
@@ -14,7 +14,7 @@ from batchspec.cache.recurrent import RecurrentAlignedCache, RecurrentRaggedCach
 from batchspec.exact.mode import Invariant, run_under
 from batchspec.hf import private
 from batchspec.model.attention import FOLDED
-from batchspec.model.capture import CAPTURES
+from batchspec.model.capture import CAPTURES, why_not_grouped
 from batchspec.model.clone import clone
 from batchspec.model.compiled import compile_layers
 from batchspec.model.facts import ModelFacts
@@ -73,6 +73,11 @@ class Builder:
         for family in ["attention"] * (not facts.why_not_ragged) + ["state"] * bool(facts.states):
             if select(self.compute_backend, family, facts.device) is load("reference", family):
                 return f"the PyTorch reference for {family} reads lengths on the host"
+        # A check's few tokens get "batched_mm". Where grouping reads on the host, so would any capture.
+        for part in private.experts(self.module, "auto"):
+            weight = max(part.parameters(), key=Tensor.numel)
+            if weight.itemsize > 1 and (reason := why_not_grouped(weight)):  # FP8 has a kernel of its own
+                return reason
         # Such a table takes the last column for the newest token. No check is long enough to see its window.
         if facts.why_not_ragged and any(
             t.dim() == 4 and t.shape[2] == t.shape[3] for t in self.module.buffers()
@@ -88,7 +93,9 @@ class Builder:
     ) -> KVCache:
         common = facts, memory, meter, self.prefix_sharing, pad
         # A prompt changes recurrent state as it goes, so it could not run twice, as a capture needs.
-        layout: dict[str, Any] = {"heads": facts.ragged_heads, "pads_prompts": replays and not facts.states}
+        # "batched_mm" copies experts for each token: gigabytes, which the graphs' pool would never give back.
+        pads_prompts = replays and not facts.states and not private.experts(self.module, "batched_mm")
+        layout: dict[str, Any] = {"heads": facts.ragged_heads, "pads_prompts": pads_prompts}
         if not ragged:
             layout = {"heads": facts.aligned_heads, "backend": self.backend}
         if not facts.states:

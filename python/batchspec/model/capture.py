@@ -147,11 +147,17 @@ class Screen(TorchDispatchMode):
         copied = name in ("_to_copy", "copy_") and any(tensor.device != self._device for tensor in tensors)
         if made or copied:
             return f"it copies between the host and the device ({name})"
-        if "grouped_mm" in name and args[0].is_cuda:
-            native = torch.cuda.get_device_capability(self._device)[0] in (9, 10)
-            if args[0].dtype != torch.bfloat16 or not native:
-                return 'its experts copy offsets to the host; try experts_implementation="batched_mm"'
+        return why_not_grouped(args[0]) if "grouped_mm" in name else None
+
+
+def why_not_grouped(operand: Tensor) -> str | None:
+    """What keeps a grouped matrix product out of a graph."""
+    if not operand.is_cuda:
         return None
+    native = not torch.version.hip and torch.cuda.get_device_capability(operand.device)[0] in (9, 10)
+    if native and operand.dtype == torch.bfloat16:
+        return None
+    return 'its experts copy offsets to the host; try experts_implementation="batched_mm"'
 
 
 class _Reads(TorchFunctionMode):
