@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from batchspec.cache.addresses import Block
 from batchspec.cache.memory import Heads, Memory
 from batchspec.engine import budget
 from batchspec.engine.sampler import Sampler
+from batchspec.model.workspace import Workspace
 from bench.host_work import counting_replays
 from tests.decoding.models import prompts, target
 from tests.decoding.support import PROMPTS, assert_stock, every_layout, make
@@ -88,6 +90,47 @@ def test_graphs_survive_a_budget_that_is_measured_anew(driver, counts, layout, m
         sizes.append((decoder.stats.peak_kv_bytes, counts["captures"]))
     assert sizes[1:-1] == [(sizes[0][0], 0)] * 2
     assert sizes[-1][0] < sizes[0][0]
+
+
+@every_layout
+def test_a_small_call_leaves_room_for_others_after_one_that_took_it_all(driver, counts, layout, monkeypatch):
+    monkeypatch.setattr(Workspace, "graph_bytes", 0)
+    rows = prompts(range(20, 28))
+    options = {"drafter": None, "layout": layout, "cuda_graphs": True, "batch_size": 8}
+    total = 8 * {"ragged": 64, "aligned": 128}[layout] * 256  # rows, their tokens, and a token's bytes
+    decoder = make(kv_budget=total, **options)
+    for first in (True, False):
+        counts.clear()
+        assert_stock(decoder, rows, max_new_tokens=2)
+        assert decoder.stats.peak_kv_bytes == total and bool(counts["captures"]) == first
+    with decoder.engine(max_new_tokens=9) as engine:
+        engine.add(rows[0])
+        engine.step()
+        engine.step()
+        assert_stock(decoder, rows[:2], max_new_tokens=2)
+        assert decoder.stats.rounds == 2
+
+
+def test_a_round_on_another_stream_waits_for_the_last_in_a_small_cache_too(driver, monkeypatch):
+    """A round ends with work that nobody waits for: rolling states back, and feeding a head."""
+    monkeypatch.setattr(memory, "IDLE_BYTES", 1 << 30)
+    with make(drafter=None).engine(max_new_tokens=5) as engine:
+        engine.add(PROMPTS[0])
+        engine.step()
+        driver.switch_stream()
+        engine.step()
+        with torch.cuda.device(CPU):
+            driver.stream.synchronize()
+        assert not driver.busy and not driver["peak"]
+
+
+def test_ctrl_c_is_not_lost_while_memory_goes_back(driver):
+    kept = allocated()
+    interrupted = mock.patch.object(driver.stream, "synchronize", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        kept.close()
+    kept.close()
+    assert not driver["held"]
 
 
 def test_an_engine_may_change_its_thread_and_stream(driver, counts):

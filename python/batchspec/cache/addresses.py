@@ -1,6 +1,7 @@
 """Tensors whose memory goes back to CUDA's driver when they are dropped, while their addresses are kept."""
 
 import ctypes
+import functools
 import logging
 import math
 import sys
@@ -38,9 +39,11 @@ class Addresses:
         self._ranges: dict[Hashable, _Range] = {}
         self._warned = False
 
-    def empty(self, name: Hashable, block: Block) -> Tensor:
-        """At the address of the last tensor of this name, if that was as large and no view of it is left."""
-        if block.nbytes and _is_gpu(block.device):
+    def empty(self, name: Hashable, block: Block, mapped: bool) -> Tensor:
+        """If `mapped`, where the last tensor of this name was, if that was as large and no view is left."""
+        if _is_gpu(block.device) and block.device not in self._drivers:
+            self._drivers[block.device] = _Driver(block.device)
+        if mapped and block.nbytes and block.device in self._drivers:
             try:
                 return self._mapped(name, block).view(block.dtype).view(block.shape)
             except (OSError, AttributeError, RuntimeError) as error:  # no library, an old one, or a refusal
@@ -50,18 +53,30 @@ class Addresses:
         return block.empty()
 
     def follow_stream(self) -> None:
-        """Call it before queueing work on the tensors, so that unmapping can wait for that work."""
+        """Work that is queued next comes after earlier work on the tensors, and before their unmapping."""
         for driver in self._drivers.values():
             stream = torch.cuda.current_stream(driver.device)
             if stream.cuda_stream != driver.stream.cuda_stream:
                 stream.wait_stream(driver.stream)
                 driver.stream = stream
 
+    @contextmanager
+    def unmapping_afterwards(self) -> Iterator[None]:
+        """For dropping many tensors. That takes a while, and Python ignores a Ctrl-C in a finalizer."""
+        places = list(self._ranges.values())
+        try:
+            for place in places:
+                place.lingers = True
+            yield
+        finally:
+            for place in places:
+                place.lingers = False
+        for place in places:
+            place.tidy()
+
     def _mapped(self, name: Hashable, block: Block) -> Tensor:
         if torch.version.hip or torch.cuda.get_per_process_memory_fraction(block.device) < 1:
             raise RuntimeError("the cache stays in torch's allocator on ROCm, and under a memory fraction")
-        if block.device not in self._drivers:
-            self._drivers[block.device] = _Driver(block.device)
         with suppress(torch.OutOfMemoryError):
             return self._range(name, block).map()
         torch.cuda.empty_cache()  # the default budget counts it as free
@@ -81,9 +96,12 @@ def _is_gpu(device: torch.device) -> bool:
 class _Driver:
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.current_stream(device)
-        self._library = ctypes.CDLL("libcuda.so.1")
         self.properties = (c_int * 8)(_PINNED, 0, _ON_DEVICE, device.index or 0)  # a CUmemAllocationProp
         self.access = (c_int * 3)(_ON_DEVICE, device.index or 0, _READ_WRITE)  # a CUmemAccessDesc
+
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL:
+        return ctypes.CDLL("libcuda.so.1")
 
     def __call__(self, name: str, *arguments: object) -> None:
         if code := getattr(self._library, name)(*arguments):
@@ -100,7 +118,8 @@ class _Driver:
 
 class _Range:
     def __init__(self, driver: _Driver, nbytes: int) -> None:
-        self.driver, self.nbytes, self.mapped = driver, nbytes, False
+        self.driver, self.nbytes = driver, nbytes
+        self.mapped = self.leased = self.lingers = False
         self.start, unit = c_uint64(), c_size_t()
         with driver.idle():
             driver("cuMemGetAllocationGranularity", byref(unit), driver.properties, 0)
@@ -113,22 +132,24 @@ class _Range:
             driver("cuMemCreate", byref(handle), self._size, driver.properties, _ZERO)
             try:
                 driver("cuMemMap", self.start, self._size, _ZERO, handle, _ZERO)
-                lease, self.mapped = _Lease(self), True
+                lease, self.mapped, self.leased = _Lease(self), True, True
             finally:
                 driver("cuMemRelease", handle)  # the memory lasts as long as its mapping
             driver("cuMemSetAccess", self.start, self._size, driver.access, c_size_t(1))
             return torch.as_tensor(lease, device=driver.device)
 
-    def unmap(self) -> None:
-        if self.mapped:
-            with self.driver.idle():  # the driver does not wait for kernels that use the memory
+    def tidy(self) -> None:
+        """Unmap what no tensor uses. The driver itself would not wait for the kernels that did."""
+        if self.mapped and not (self.leased or self.lingers):
+            with suppress(RuntimeError), self.driver.idle():  # after a kernel's fault, every call fails
                 self.driver("cuMemUnmap", self.start, self._size)
-            self.mapped = False
+                self.mapped = False
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.start and not exiting():
-            with suppress(RuntimeError), self.driver.idle():  # after a kernel's fault, every call fails
-                self.unmap()
+            self.leased = self.lingers = False  # Ctrl-C may have cut its lease's finalizer short
+            self.tidy()
+            with suppress(RuntimeError), self.driver.idle():
                 self.driver("cuMemAddressFree", self.start, self._size)
 
 
@@ -146,5 +167,5 @@ class _Lease:
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():
-            with suppress(RuntimeError):
-                self._range.unmap()
+            self._range.leased = False
+            self._range.tidy()

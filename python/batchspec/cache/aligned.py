@@ -159,8 +159,9 @@ class AlignedCache(KVCache):
             if self.pad:  # each new size costs the graphs
                 slots, columns = self.memory.last_size
                 ample = max(self.pad(size[0]), slots), max(power_of_two(size[1]), columns)
-                if size[0] <= slots and size[1] <= columns and slots * columns <= 2 * self._spare_tokens:
-                    size = slots, columns  # the graphs' size may take all the room
+                fits = size[0] <= slots and size[1] <= columns
+                if fits and self._may_reuse(slots * columns, size[0] * size[1]):
+                    size = slots, columns
                 elif ample[0] * ample[1] <= self._spare_tokens:
                     size = ample
             self._rectangle.resize(*size)

@@ -137,6 +137,14 @@ class KVCache(ABC):
     def close(self) -> None:
         self.memory.close()
 
+    def _may_reuse(self, last: int, needed: int) -> bool:
+        """Whether to make room for the tokens that the graphs know, now that the live rows need these.
+
+        The spare tokens are half of the room. Other calls keep a quarter, unless these rows need it.
+        """
+        spare = self._spare_tokens
+        return needed <= last <= min(2 * spare, max(1.5 * spare, 2 * needed))
+
     def _backlog(self, row: Row) -> int:
         """The tokens before the row's last that are still to be fed."""
         return max(0, len(row.tokens) - 1 - self._cached.get(row, 0))

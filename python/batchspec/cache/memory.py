@@ -78,15 +78,16 @@ class Memory:
         self._addresses.follow_stream()
 
     def close(self) -> None:
-        if not self._lasting or _nbytes(self.tensors) > IDLE_BYTES:
-            self.tensors, self.size = [], (0, 0)
-        if not self._lasting or _nbytes(self.states) > IDLE_BYTES:
-            self.states = []
+        with self._addresses.unmapping_afterwards():
+            if not self._lasting or _nbytes(self.tensors) > IDLE_BYTES:
+                self.tensors, self.size = [], (0, 0)
+            if not self._lasting or _nbytes(self.states) > IDLE_BYTES:
+                self.states = []
 
     def _make(self, part: str, blocks: list[Block]) -> Iterator[Tensor]:
         large = self._lasting and _nbytes(blocks) > IDLE_BYTES
         for i, block in enumerate(blocks):
-            yield self._addresses.empty((part, i), block) if large else block.empty()
+            yield self._addresses.empty((part, i), block, mapped=large)
 
     def _allocate(self, part: str, blocks: list[Block]) -> list[Tensor]:
         """torch's allocator often hands out the old blocks, but in another order."""

@@ -185,7 +185,7 @@ class RaggedCache(KVCache):
         if short <= idle and held * (2 if self.pad else 1) >= spare:  # a few more are not worth the graphs
             return
         needed, last = self._pages_needed(self._live), self.memory.last_size[0]
-        if self.pad and not held and needed <= last <= 2 * spare:  # the graphs' size may take all the room
+        if self.pad and not held and self._may_reuse(last * SIZE, needed * SIZE):
             total = last
         elif self.pad:  # each growth costs the graphs, and a compiler treats sizes 0 and 1 apart
             ample = max(power_of_two(2 * needed), 4 * held, last)
