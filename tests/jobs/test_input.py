@@ -138,6 +138,8 @@ def test_another_encoding_is_asked_for_and_not_guessed():
     good, bad = read(data, "a.txt")
     assert good.error is None and "--encoding" in bad.error and bad.line == 2
     assert read(data, "a.txt", encoding="cp1252")[1].turns == ["café"]
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read("café".encode(marked), "a.txt", encoding="cp1252")[0].turns == ["café"]
     with pytest.raises(JobError, match="not a known text encoding"):
         read(data, "a.txt", encoding="hex")
 

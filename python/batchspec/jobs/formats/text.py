@@ -1,5 +1,6 @@
 """Text: a row per line. The other formats are read from the same lines, whose length is bounded."""
 
+import codecs
 import io
 import json
 import re
@@ -28,7 +29,8 @@ class _Borrowed(io.TextIOWrapper):
 
 def read_lines(stream: IO[bytes], head: bytes, encoding: str | None) -> Lines:
     """Numbered lines; a long one comes in parts. Bad bytes become surrogates, which fail only their row."""
-    encoding, line = encoding or json.detect_encoding(head), 1
+    marked = head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    encoding, line = encoding if encoding and not marked else json.detect_encoding(head), 1
     try:
         file = _Borrowed(stream, encoding, "surrogateescape")
         while text := file.readline(MAX_ROW_CHARACTERS + 2):
