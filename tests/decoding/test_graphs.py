@@ -105,15 +105,15 @@ def test_windows_and_position_tables_up_to_the_end_of_the_context(bench, family,
     assert bench.counts["replays"]
 
 
+@every_layout
 @pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2", "lfm2"])
-def test_recurrent_state_advances_once_however_often_a_step_runs(bench, family, monkeypatch):
+def test_recurrent_state_advances_once_however_often_a_step_runs(bench, family, layout, monkeypatch):
     """LFM2's journal is too short for a token and 7 drafts, so some of its rounds are not replayed."""
     poison_new_memory(monkeypatch)
     k = 7 if family == "lfm2" else 3
-    decoder = bench.make(target(family), draft(family), num_draft_tokens=k, draft_quantization=None)
-    eager = make(
-        target(family), draft(family), num_draft_tokens=k, cuda_graphs=False, draft_quantization=None
-    )
+    options = {"layout": layout, "num_draft_tokens": k, "draft_quantization": None}
+    decoder = bench.make(target(family), draft(family), **options)
+    eager = make(target(family), draft(family), cuda_graphs=False, **options)
     assert_stock(eager)
     for _ in range(2):
         bench.counts.clear()

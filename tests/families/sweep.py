@@ -1,17 +1,18 @@
 """Decodes a tiny random model of every causal-LM family in transformers, beside stock `generate`.
 
-A family must give stock's tokens in each layout that it gets, or be refused with a reason. Exits with 1 if
-one crashes or differs. The table that it prints is the one in docs/limits.md.
+A family must give stock's tokens in each layout that it gets, eagerly and through the stand-in for graphs, or
+be refused with a reason. Exits with 1 if one crashes or differs. The table it prints is in docs/limits.md.
 """
 
 import argparse
+import itertools
 import json
 import re
 import sys
 import traceback
 import warnings
 from collections import defaultdict
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from batchspec import Decoder, UnsupportedModelError
+from bench.stand_in import graphs_on_cpu
 from tests.decoding.models import oracle, prompts, tokens
 from tests.decoding.support import Scripted
 from tests.families.tiny import tiny_config
@@ -30,7 +32,7 @@ PROMPTS, NEW_TOKENS = prompts((2, 11, 6)), 8
 RESULTS = Path(__file__).with_name("results.json")
 _MOST_PARAMETERS = 20_000_000
 
-Record = dict[str, str]  # "result", and for most results a "reason"
+Record = dict[str, str]  # "result", for most results a "reason", and why a layout has no graphs
 
 
 def build(family: str, wrapped: bool = False) -> Any:
@@ -55,20 +57,26 @@ def examine(family: str) -> Record:
     except Exception as error:  # the sizes do not suit it, or stock `generate` cannot run it on token ids
         return {"result": "not built", "reason": f"{type(error).__name__}: {error}".partition("\n")[0][:160]}
     drafter = Scripted(wanted, lambda row: (row.index + len(row.tokens)) % 4)
-    reasons = {}
-    for layout in ("aligned", "ragged"):
+    reasons, eager = {}, {}
+    for layout, graphs in itertools.product(("aligned", "ragged"), (False, True)):
+        if layout in reasons:
+            continue
         try:
-            decoder = Decoder(model, drafter, layout=layout, batch_size=2, num_draft_tokens=3)
-            if tokens(decoder.generate(PROMPTS, max_new_tokens=NEW_TOKENS)) != wanted:
-                return {"result": "differs", "reason": f"in the {layout} layout"}
+            with graphs_on_cpu() if graphs else nullcontext():
+                options = {"layout": layout, "cuda_graphs": graphs, "batch_size": 2, "num_draft_tokens": 3}
+                found = Decoder(model, drafter, **options).generate(PROMPTS, max_new_tokens=NEW_TOKENS)
+            if tokens(found) != wanted:
+                return {"result": "differs", "reason": f"in the {layout} layout" + " with graphs" * graphs}
         except UnsupportedModelError as error:
-            reasons[layout] = re.sub(r" by [\d.]+%$", "", str(error).partition(": ")[2])
+            (eager if graphs else reasons)[layout] = re.sub(
+                r" by [\d.]+%$", "", str(error).partition(": ")[2]
+            )
         except Exception:
             return {"result": "crashes", "reason": traceback.format_exc()}
     if not reasons:
-        return {"result": "both"}
+        return {"result": "both"} | eager
     result = "refused" if len(reasons) == 2 else "ragged" if "aligned" in reasons else "aligned"
-    return {"result": result, "reason": next(iter(reasons.values()))}
+    return {"result": result, "reason": next(iter(reasons.values()))} | eager
 
 
 def table(records: dict[str, Record]) -> str:
@@ -91,6 +99,13 @@ def table(records: dict[str, Record]) -> str:
     lines = ["| Result | Families |", "|---|---|"]
     for (rank, reason), families in sorted(groups.items()):
         title = list(titles.values())[rank] + (f": {reason}" if reason else "")
+        lines.append(f"| {title} | {', '.join(families)} |")
+    eager = defaultdict(list)
+    for family, record in sorted(records.items()):
+        if layouts := [layout for layout in ("aligned", "ragged") if layout in record]:
+            eager[layouts[0] if len(layouts) == 1 and record["result"] == "both" else ""].append(family)
+    for layout, families in sorted(eager.items()):
+        title = "Of those that work, without CUDA graphs" + f" in the {layout} layout" * bool(layout)
         lines.append(f"| {title} | {', '.join(families)} |")
     return "\n".join(lines)
 

@@ -21,6 +21,7 @@ from batchspec.model.facts import ModelFacts
 from batchspec.model.fusions import fuse, has_fused_kernels
 from batchspec.model.left_padded import LeftPaddedForward
 from batchspec.model.linears import use_linear_op
+from batchspec.model.masks import leave_masks_unread
 from batchspec.model.merged import merge_projections
 from batchspec.model.mixers import with_state
 from batchspec.model.modes import autocast_dtypes
@@ -111,6 +112,7 @@ class Builder:
         if not ragged:
             folds = facts.drops_softcap and private.takes_attention_functions(self.module)
             module = clone(self.module, FOLDED if folds else None)
+            leave_masks_unread(module)
             if not autocast_dtypes():
                 use_linear_op(module, self.compute_backend, always=False)
                 self._fuse(module, facts)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -61,6 +61,19 @@ def replaced_forward(model: nn.Module) -> str | None:
             ):
                 return name or type(module).__name__
     return None
+
+
+def with_globals(function: Any, names: dict[str, Any]) -> Any:
+    """A copy in which these global names mean something else, inside copies of its decorators."""
+    scope, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        changed = CellType(with_globals(inner, names))
+        cells = cells and tuple(changed if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        scope = scope | names
+    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _no_padding(input_ids: Any, attention_mask: Any) -> None:

@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CellType, FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from transformers.activations import ACT2FN
 from batchspec.cache.recurrent import State, Stateful
 from batchspec.errors import UnsupportedModelError
 from batchspec.hf import private
+from batchspec.model.clone import with_globals
 from specdec_kernels.ops.linear import DTYPES
 from specdec_kernels.ops.state import StateBatch, causal_conv, entry_size, gated_scan
 
@@ -35,7 +36,7 @@ class Mixers:
 
     def serve(self, copy: nn.Module) -> nn.Module:
         stand_ins = {name: functools.partial(function, self) for name, function in _STAND_INS.items()}
-        forwards: Any = functools.cache(lambda kind: _stateless(_with_globals(kind.forward, stand_ins)))
+        forwards: Any = functools.cache(lambda kind: _stateless(with_globals(kind.forward, stand_ins)))
         for module in copy.modules():
             code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
             # Under accelerate's hooks the layer's own forward has moved to `_old_forward`.
@@ -104,19 +105,6 @@ class _KernelMixers(Mixers):
         self._calls += 1
         layer: tuple[Tensor, Tensor] = self._step.layers[self._calls - 1]
         return layer
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> Any:
-    """A copy in which these global names mean something else, inside copies of its decorators."""
-    scope, cells = function.__globals__, function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        changed = CellType(_with_globals(inner, names))
-        cells = cells and tuple(changed if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        scope = scope | names
-    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
 
 
 def _stateless(forward: Callable[..., Any]) -> Callable[..., Any]:
