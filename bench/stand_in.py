@@ -90,6 +90,11 @@ class _Recording(Screen):
         self.ops: list[Any] = []
         self._made: dict[int, Any] = {}  # kept alive, so that their ids stay distinct
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would give a compiled layer up for good. Inductor's kernels still go unrecorded."""
+        return True
+
     def saw(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         leaves, structure = tree_flatten((args, kwargs))
         if func is not torch.ops.aten.lift_fresh.default:  # a scalar, which a kernel would take by value

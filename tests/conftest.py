@@ -27,8 +27,10 @@ def graphs_everywhere(request):
         yield
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.name not in LONG_FILES)
+    if config.getoption("--graphs"):
+        items[:] = [item for item in items if not item.get_closest_marker("eager")]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

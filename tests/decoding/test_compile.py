@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 from batchspec import Decoder, UnsupportedModelError
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
 
+pytestmark = pytest.mark.eager  # the stand-in cannot record compiled kernels
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -84,6 +84,7 @@ def test_exspec_refills_a_place_at_once_and_eqspec_waits_for_its_batch():
         assert decoder.stats.rounds == rounds
 
 
+@pytest.mark.eager
 def test_rows_that_need_no_shift_are_not_copied():
     rows = prompts((40, 40, 40))
     wanted = expected(target(), rows, max_new_tokens=12)
@@ -125,6 +126,7 @@ def test_random_workloads_never_read_unused_memory(mode, seed, poisoned):
     assert poisoned
 
 
+@pytest.mark.eager
 def test_a_rectangle_that_drifts_to_the_end_of_its_buffer_moves_back(poisoned, monkeypatch):
     rows, starts, realign = PROMPTS[:3], [], rectangle.realign
     monkeypatch.setattr(rectangle, "realign", lambda *a, **k: starts.append(k["start"]) or realign(*a, **k))
@@ -147,6 +149,7 @@ def test_a_row_whose_cache_holds_nan_does_not_spoil_the_next_in_its_place(mode):
     assert tokens(results[1:]) == [row[:4] for row in answers()]
 
 
+@pytest.mark.eager
 def test_ragged_memory_follows_the_live_tokens():
     def peak(rows, **settings):
         decoder = make(target(**LONG), None, layout="ragged", batch_size=8)
@@ -160,6 +163,7 @@ def test_ragged_memory_follows_the_live_tokens():
 
 
 @every_mode
+@pytest.mark.eager
 def test_a_budget_queues_prompts_and_refuses_one_that_cannot_fit(mode):
     roomy = make(batch_size=5, **mode)
     assert_stock(roomy)

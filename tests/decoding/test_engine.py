@@ -201,6 +201,7 @@ def test_an_engine_goes_on_after_a_round_that_raised(mode):
 
 
 @every_layout
+@pytest.mark.eager
 def test_engines_of_one_decoder_share_its_budget(layout):
     roomy = make(batch_size=4, layout=layout)
     roomy.generate(PROMPTS[:4], max_new_tokens=12)

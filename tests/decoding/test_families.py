@@ -144,7 +144,7 @@ def test_positions_that_come_from_the_length_of_the_cache_are_refused():
         Decoder(model)
 
 
-def test_a_model_that_fails_its_trial_is_refused_with_its_error():
+def test_a_model_that_fails_its_check_is_refused_with_its_error():
     def short_input_only(module, args):
         if args[0].shape[1] > 3:
             raise IndexError("too long")

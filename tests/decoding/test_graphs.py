@@ -1,6 +1,7 @@
 """Rounds that replay graphs: real ones on a GPU, and their stand-in on the CPU."""
 
 import copy
+import functools
 import gc
 import itertools
 import time
@@ -272,6 +273,20 @@ def test_weights_that_move_during_a_stream(bench):
     assert found + [token for update in updates for token in update.token_ids] == answers()[0]
 
 
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"compile": True, "cuda_graphs": False}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*uncompiled while it has hooks")
+def test_a_hook_that_is_added_during_a_stream(bench, options, monkeypatch):
+    if bench.device == "cpu":  # the stand-in can record only what Dynamo traces
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    decoder = bench.make(drafter=None, **{"cuda_graphs": "auto"} | options)
+    updates = decoder.stream(PROMPTS[:1], max_new_tokens=12)
+    found = [token for _ in range(4) for token in next(updates).token_ids]
+    assert found == answers()[0][:4] and bool(bench.counts["replays"]) == options.get("cuda_graphs", True)
+    with decoder.target.model.layers[1].mlp.register_forward_hook(lambda module, args, out: -9 * out):
+        wanted = oracle(decoder.target, [PROMPTS[0] + found], max_new_tokens=4)[0]
+        assert [token for _ in range(4) for token in next(updates).token_ids] == wanted != answers()[0][4:8]
+
+
 @every_layout
 @pytest.mark.parametrize("large", [False, True])
 def test_what_an_idle_decoder_keeps(bench, layout, large, monkeypatch):
@@ -310,6 +325,7 @@ def test_a_model_that_reads_its_data_on_the_host_is_never_captured(bench, caplog
     assert bench.counts["replays"]
 
 
+@pytest.mark.eager
 def test_graphs_are_refused_where_there_are_none():
     with pytest.raises(
         UnsupportedModelError, match="cuda_graphs=True cannot serve the target: it is on the cpu"

@@ -104,6 +104,7 @@ def cache_keyword(model):
 
 
 @each_kind
+@pytest.mark.eager
 def test_state_takes_at_most_three_times_a_rows_own_and_counts_against_the_budget(family):
     model = target(family)
     pages = 0 if family == "mamba2" else 64 * 2 * 2 * 8 * 4  # one, of one attention layer

@@ -57,6 +57,7 @@ def test_a_chats_next_turn_finds_the_last_and_the_next_call_does_not():
     assert not decoder.stats.num_cached_prompt_tokens
 
 
+@pytest.mark.eager
 def test_finished_rows_stay_within_the_budget():
     texts, hits = dict(zip("abcd", prompts([60] * 4, seed=3), strict=True)), ""
     with make(drafter=None, kv_budget=6 * PAGE_BYTES).engine(max_new_tokens=1) as engine:

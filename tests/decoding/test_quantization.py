@@ -15,6 +15,7 @@ from specdec_kernels.ops.stack import Stack
 from tests.decoding.models import build, draft, prompts, target, tokens
 from tests.decoding.support import PROMPTS, answers, assert_stock, every_layout, every_mode, forwards, make
 
+pytestmark = pytest.mark.eager  # a draft that graphs replay is not quantised
 LONG = prompts((70, 5, 130, 20))  # across pages
 
 
@@ -86,7 +87,7 @@ def test_a_model_that_drafts_for_itself_is_nearly_always_right(calls, family, se
     assert acceptance(decoder) > 0.7
 
 
-def test_the_trial_reaches_the_end_of_the_context(calls):
+def test_the_check_reaches_the_end_of_the_context(calls):
     model = build()
     attention = model.model.layers[0].self_attn
 
@@ -194,7 +195,7 @@ def test_only_what_changed_is_quantised_again(calls):
     assert_stock(decoder)
     assert calls()["quantize"] == 1 and acceptance(decoder) > 0.7
     model.model.norm.weight.data.neg_()
-    assert way(calls, decoder) == {"stack", "linear"}  # the trial runs both
+    assert way(calls, decoder) == {"stack", "linear"}  # the check runs both
     assert acceptance(decoder) < 0.2
 
 

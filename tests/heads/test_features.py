@@ -83,6 +83,7 @@ def test_prefix_sharing(case, batch_size):
     assert decoder.stats.num_cached_prompt_tokens >= 63 + 64 + 29
 
 
+@pytest.mark.eager
 def test_a_sampled_draft_gets_the_targets_noise(case):
     settings = {"max_new_tokens": 7, "do_sample": True, "temperature": 2.0, "top_k": 0, "seed": [5, 6, 7, 8]}
     answers = tokens(Decoder(case.target).generate(PROMPTS, **settings))
@@ -96,6 +97,7 @@ def test_a_sampled_draft_gets_the_targets_noise(case):
         assert found.tokens == gumbel_argmax(logits / 2.0, keys, torch.zeros_like(keys).bool()).tolist()
 
 
+@pytest.mark.eager
 def test_its_cache_counts_against_the_budget(case):
     def needed(decoder):
         with pytest.raises(ValueError, match="kv_budget") as refusal:
@@ -118,6 +120,7 @@ def test_the_automatic_k_knows_the_costs(cases):
     assert 0 < block.share < 1 and 0 < chain.share < 1
 
 
+@pytest.mark.eager
 def test_rows_come_and_go(case):
     """Each row gets a random k, so that rows also sit out drafts and must be current afterwards."""
     generator, rows = random.Random(0), prompts([1 + 5 * i % 17 for i in range(7)])
@@ -176,6 +179,7 @@ def test_the_benchmark_stays_on_its_script(tmp_path):
     assert benchmark.main(flags.split()) == 0
 
 
+@pytest.mark.eager
 def test_on_a_cpu_a_head_runs_on_int8_layers(case):
     answers = oracle(case.target, PROMPTS, max_new_tokens=5)
     with recording(answers) as drafted, torch.no_grad():

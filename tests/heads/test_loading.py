@@ -166,6 +166,7 @@ def test_an_fp8_mtp_layer_gets_its_scales(folders):
     torch.testing.assert_close(rounded, plain, rtol=1 / 16, atol=1e-3)
 
 
+@pytest.mark.eager
 def test_mtp_in_a_multimodal_checkpoint(tmp_path):
     """As Qwen3.5 is published. Its text decoder must draft as the same weights do without the wrapper."""
     sizes = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -126,7 +126,7 @@ class Engine:
         with self._stepping:
             began, scheduler = time.perf_counter(), self._scheduler
             loop = self._open_loop()
-            if self._stale or loop.workspace.weights_moved:
+            if self._stale or any(watch.changed() for watch in loop.workspace.watched):
                 loop = self._fresh_loop()
             self._read_mail()
             try:

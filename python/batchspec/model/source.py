@@ -22,7 +22,7 @@ from batchspec.model.merged import weight_versions
 from batchspec.model.modes import autocast_dtypes, decoding
 from batchspec.model.runner import Forward, Runner
 from batchspec.model.survey import check_adapters, survey, survey_attention
-from batchspec.model.workspace import Workspace, fingerprint, hooks
+from batchspec.model.workspace import Watch, Workspace, fingerprint, hooks
 from batchspec.stats import Stats
 from specdec_kernels.backends import is_before_ampere, load, select
 
@@ -87,12 +87,13 @@ class Model(Builder):
             if self._merges(facts):
                 version += (weight_versions(self.module),)
             forward, memory = workspace.keep(self.name, version, make)
+            workspace.watched.append(Watch(self.module))
         else:
             forward, memory = make(), Memory()
         pad = None
         if replays or compiles:
             pad = few_sizes if replays and ragged else padded_size if replays else _many_sizes
-        graphs = workspace.graphs(facts.device, self.module) if replays else workspace.eager(facts.device)
+        graphs = workspace.graphs(facts.device) if replays else workspace.eager(facts.device)
         return self._cache(facts, ragged, memory, meter, pad, replays), Runner(self.name, forward, graphs)
 
     @property

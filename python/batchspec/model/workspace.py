@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from batchspec.cache.memory import Memory
 from batchspec.cache.queue import Queue
@@ -19,7 +20,7 @@ class Workspace:
 
     failures: dict[str, str]  # of captures, by any of the decoder's workspaces
     required: bool = False
-    watched: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # by the engine that has it
+    watched: list["Watch"] = field(default_factory=list)  # by the engine that has it
     queue: Queue = field(default_factory=Queue)  # empty between rounds
     _graphs: dict[torch.device, Graphs] = field(default_factory=dict)
     _kept: dict[str, tuple[object, Any, Memory]] = field(default_factory=dict)
@@ -32,17 +33,10 @@ class Workspace:
     def num_captures(self) -> int:
         return sum(graphs.num_captures for graphs in self._graphs.values())
 
-    @property
-    def weights_moved(self) -> bool:
-        """Whether the graphs would read freed memory, as after `model.to` between two rounds."""
-        return any(weight.data_ptr() != address for weight, address in self.watched)
-
     def eager(self, device: torch.device) -> Eager:
         return Eager(device, queue=self.queue)
 
-    def graphs(self, device: torch.device, model: nn.Module) -> Graphs:
-        """Pass the model whose weights they are to read."""
-        self.watched += [(weight, weight.data_ptr()) for weight in model.parameters()]
+    def graphs(self, device: torch.device) -> Graphs:
         if device not in self._graphs:
             self._graphs[device] = Graphs(device, self.failures, self.required, queue=self.queue)
         return self._graphs[device]
@@ -53,6 +47,22 @@ class Workspace:
             self._kept.pop(name, None)
             self._kept[name] = version, make(), Memory(lasting=True)
         return self._kept[name][1:]
+
+
+class Watch:
+    """Notices between two rounds that graphs or compiled code would read freed weights, or skip a hook."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._weights = model, list(model.parameters())
+        self._addresses = list(map(torch.Tensor.data_ptr, self._weights))
+        self._next_hook, self._hooks = RemovableHandle.next_id, hooks(model)
+
+    def changed(self) -> bool:
+        if (next_hook := RemovableHandle.next_id) != self._next_hook:  # which spares most rounds a walk
+            if hooks(self._model) != self._hooks:
+                return True
+            self._next_hook = next_hook
+        return list(map(torch.Tensor.data_ptr, self._weights)) != self._addresses
 
 
 def fingerprint(model: nn.Module) -> int:
