@@ -41,10 +41,8 @@ class Shape(NamedTuple):
 
     def prompt(self) -> "Shape":
         """Here padding costs arithmetic, so there are more sizes."""
-        size, rows = (
-            padded_size(-(-self.tokens // SIZE), per_octave=4) * SIZE,
-            max(8, power_of_two(self.rows)),
-        )
+        size = padded_size(-(-self.tokens // SIZE), per_octave=4) * SIZE
+        rows = max(8, power_of_two(self.rows))
         return Shape(size, self.picks, rows, max(_NARROWEST, power_of_two(self.pages)), size)
 
     def pack(
@@ -64,9 +62,11 @@ class Shape(NamedTuple):
         plan[2 * self.tokens :][: len(picks)] = picks
         return plan
 
-    def unpack(self, vocab_size: int, pages: list[Tensor], plan: Tensor, draft: Tensor) -> Packed:
+    def unpack(
+        self, vocab_size: int, pages: list[Tensor], used: tuple[int, int], plan: Tensor, draft: Tensor
+    ) -> Packed:
+        """`used` is the tokens and pages that attention checks its tensors for."""
         sizes = [self.tokens, self.tokens, self.picks, self.rows * (3 + self.pages)]
         ids, positions, picks, table = plan.split(sizes)
-        # Bounds that change would have a compiler compile again, and the cache has seen to these two.
-        batch = RaggedBatch(table.view(self.rows, -1).int(), 0, self.longest, 0)
+        batch = RaggedBatch(table.view(self.rows, -1).int(), used[0], self.longest, used[1])
         return Packed(resolve(ids, draft, vocab_size), positions, picks, batch, pages)

@@ -66,19 +66,21 @@ class RaggedCache(KVCache):
         picks = picks or [offsets[-1] - 1]  # something to check a graph by
 
         shape = Shape(offsets[-1], len(picks), len(feeds), max(map(len, pages)), max(counts))
-        if steady := bool(self.pad) and shape.longest <= STEADY:
+        steady = bool(self.pad) and shape.longest <= STEADY
+        padded = steady or (self.pads_prompts and not wanted and shape.tokens <= _MOST_PADDED)
+        # Constant bounds stay out of a compiler's guards.
+        used = (0, 0) if padded else (shape.tokens, self._pool.total)
+        if padded:
             assert self.pad
-            shape = shape.steady(self.pad)
-        elif prompt := self.pads_prompts and not wanted and shape.tokens <= _MOST_PADDED:
-            shape = shape.prompt()
+            shape = shape.steady(self.pad) if steady else shape.prompt()
         spans, tensors = list(map(Span, feeds, starts, counts, offsets)), self.memory.tensors
         return Batch(
             spans,
             shape.pack([*chain(*feeds.values())], picks, offsets, starts, pages),
-            functools.partial(shape.unpack, self.model.vocab_size, tensors),
+            functools.partial(shape.unpack, self.model.vocab_size, tensors, used),
             (len(wanted), width),
             shape.picks,
-            shape if steady or prompt else None,
+            shape if padded else None,
             self.memory.version,
             steady,
         )
