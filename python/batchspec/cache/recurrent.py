@@ -138,8 +138,9 @@ class RecurrentCache(KVCache):
             return Stateful(batch.unpack(plan[:first], draft), unbounded, table[:, -1], layers)
 
         whole = np.concatenate([batch.plan, plan.ravel()])
-        changes: dict[str, Any] = {"shape": shape, "steady": bool(shape), "addresses": self.memory.version}
-        return replace(batch, plan=whole, unpack=unpack, **changes)
+        return replace(
+            batch, plan=whole, unpack=unpack, shape=shape, steady=bool(shape), addresses=self.memory.version
+        )
 
     def _apply(self, lengths: dict[Row, int]) -> None:
         """Bring these rows' states to so many tokens, and drop the rest of their journals."""

@@ -81,7 +81,7 @@ class Sampler:
             allowed = np.full((count, width, -(-vocab_size // 8)), 0xFF, dtype=np.uint8)
             for i, guesses in enumerate(draft.lists()):
                 if i in rows and (constraint := rows[i].constraint):
-                    for j in range(sum(token >= 0 for token in guesses) + 1):
+                    for j in range(len(guesses) + 1):
                         allowed[i, j] = constraint.allowed(rows[i].tokens, guesses[:j])
             bits = [torch.from_numpy(allowed)]
         plain = not bits and not any(rule.seed is not None or rule.warpers.steps for rule in rules)

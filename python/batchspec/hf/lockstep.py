@@ -18,9 +18,8 @@ from batchspec.engine.loop import Loop
 from batchspec.engine.sampler import NO_TOKEN
 from batchspec.engine.scheduler import Fits, Scheduler
 from batchspec.engine.sequence import Sequence
-from batchspec.engine.warpers import Warpers
+from batchspec.engine.warpers import WARPERS, Warpers
 from batchspec.hf import private
-from batchspec.requests.intake import WARPERS
 from batchspec.stats import Stats
 from specdec_kernels.transfer import upload
 

@@ -1,4 +1,4 @@
-"""Compiles the layers of a module copy, for padded forwards.
+"""Compiles the layers of a module copy, for steady forwards.
 
 A model's layers are alike, so one compilation with a symbolic token count serves all layers and all shapes.
 """

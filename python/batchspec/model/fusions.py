@@ -6,12 +6,13 @@ tensors that the kernel does not take goes to the part's own code.
 
 import functools
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from batchspec.model.clone import with_globals
 from batchspec.model.norms import code_of
 from batchspec.model.workspace import hooks
 from specdec_kernels.backends import is_before_ampere, load, select
@@ -72,24 +73,18 @@ class _Kernels:
 
     def with_rotary(self, forward: Any) -> FunctionType | None:
         """A copy of a function in which the global name of the rotary embedding means the kernel."""
-        if not isinstance(forward, FunctionType):
+        body = forward
+        while isinstance(body, FunctionType) and (inner := getattr(body, "__wrapped__", None)):
+            if not any(cell.cell_contents is inner for cell in body.__closure__ or ()):
+                return None  # its decorator holds it where a copy cannot take its place
+            body = inner
+        if not isinstance(body, FunctionType) or _ROTARY not in body.__code__.co_names:
             return None
-        scope, cells = forward.__globals__, forward.__closure__
-        if inner := getattr(forward, "__wrapped__", None):  # a decorator holds it in its closure
-            rotating = self.with_rotary(inner)
-            if not rotating or not any(cell.cell_contents is inner for cell in cells or ()):
-                return None
-            cells = tuple(CellType(rotating) if c.cell_contents is inner else c for c in cells or ())
-        elif _ROTARY in forward.__code__.co_names and _rotates(scope.get(_ROTARY), 16):
-            own = scope[_ROTARY]
-            scope = scope | {_ROTARY: functools.partial(self._rotary, own, _rotates(own, 8))}
-        else:
+        if not _rotates(own := body.__globals__.get(_ROTARY), 16):
             return None
-        twin = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, cells)
-        twin.__kwdefaults__ = forward.__kwdefaults__
-        return twin
+        return with_globals(forward, {_ROTARY: functools.partial(self._rotary, own, _rotates(own, 8))})
 
-    def _rotary(self, own: Callable[..., Any], partly: bool, *args: Any, **kwargs: Any) -> Any:
+    def _rotary(self, own: Any, partly: bool, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 4 and not kwargs and self._take(*args) and fusions.rotary_fits(*args):
             query, key, cos, sin = args
             if partly or cos.shape[2] == query.shape[3]:

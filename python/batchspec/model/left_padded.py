@@ -18,7 +18,7 @@ class LeftPaddedForward:
     facts: ModelFacts
     module: nn.Module
 
-    def __call__(self, inputs: Aligned, padded: bool = False) -> tuple[Tensor, ...]:
+    def __call__(self, inputs: Aligned, steady: bool = False) -> tuple[Tensor, ...]:
         cursor, room = inputs.cursor, inputs.ids.shape[1]
         fresh: Any = slice(cursor, None)
         if isinstance(cursor, Tensor):

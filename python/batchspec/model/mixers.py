@@ -76,11 +76,11 @@ class _KernelMixers(Mixers):
         self._calls = 0
         self._batches: dict[torch.device, StateBatch] = {}
 
-    def forward(self, step: Stateful, padded: bool = False) -> tuple[Tensor, ...]:
+    def forward(self, step: Stateful, steady: bool = False) -> tuple[Tensor, ...]:
         self._step, self._calls = step, 0
         self._batches = {device: step.batch.to(device) for device in {s.device for s, _ in step.layers}}
         try:
-            output = self._forward(step.inputs, padded)
+            output = self._forward(step.inputs, steady)
         finally:
             self._step = None  # which would keep the memory alive
         if self._calls != len(step.layers):

@@ -35,15 +35,15 @@ class PackedForward:
     facts: ModelFacts
     module: nn.Module  # a copy that calls the attention function named `RAGGED`
     backend: str
-    steady_module: nn.Module | None = None  # another, for padded batches
+    steady_module: nn.Module | None = None  # another, for steady batches
 
-    def __call__(self, inputs: Packed, padded: bool = False) -> tuple[Tensor, ...]:
+    def __call__(self, inputs: Packed, steady: bool = False) -> tuple[Tensor, ...]:
         windows = (layer.window for layer in self.facts.attention)
         layers = list(zip(inputs.pages[::2], inputs.pages[1::2], windows, strict=True))
         batches = {device: inputs.batch.to(device) for device in {pages.device for pages in inputs.pages}}
         state = Attending(layers, batches, self.backend, self.facts.drops_softcap)
         logits = self.facts.logits(
-            self.steady_module if padded and self.steady_module is not None else self.module,
+            self.steady_module if steady and self.steady_module is not None else self.module,
             input_ids=inputs.ids[None],
             position_ids=inputs.positions[None],
             logits_to_keep=inputs.picks,

@@ -39,7 +39,7 @@ class StackedForward:
         except (AttributeError, TypeError, ValueError) as error:
             raise UnsupportedModelError(f"its parts are not a Llama's: {error}") from error
 
-    def __call__(self, inputs: Packed, padded: bool = False) -> tuple[Tensor, ...]:
+    def __call__(self, inputs: Packed, steady: bool = False) -> tuple[Tensor, ...]:
         like = torch.empty(0, dtype=torch.float32)
         cosines, sines = self.rotary(like, inputs.positions[None])
         rotations = torch.stack([cosines[0], sines[0]], 1)[..., : cosines.shape[2] // 2].contiguous()

@@ -31,8 +31,8 @@ class _Tapped:
                 module._forward_hooks = module._forward_hooks.copy()  # a copy shares the caller's
                 module.register_forward_hook(functools.partial(_record, self._seen, tap))
 
-    def __call__(self, inputs: Any, padded: bool = False) -> tuple[Tensor, ...]:
-        results, seen = self._forward(inputs, padded), self._seen
+    def __call__(self, inputs: Any, steady: bool = False) -> tuple[Tensor, ...]:
+        results, seen = self._forward(inputs, steady), self._seen
         shape = inputs.ids.numel(), self._config.hidden_size
         for tap in self._taps:
             if tap not in seen or seen[tap].flatten(0, -2).shape != shape:
