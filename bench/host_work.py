@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec import Decoder, Engine
-from batchspec.model.capture import CAPTURES
+from batchspec.runtime.capture import CAPTURES
 from bench.gpu_profile import scripted_models
 from bench.stand_in import graphs_on_cpu
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from batchspec.model.capture import CAPTURES, Screen
+from batchspec.runtime.capture import CAPTURES, Screen
 from specdec_kernels.cpu import linear
 
 

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import batchspec
-from batchspec.jobs.ranking import Ranking
+from batchspec.tools.ranking import Ranking
 
 PROMPTS = [
     "Write a Python function that checks whether a number is prime.",

@@ -6,7 +6,7 @@ import torch
 
 import batchspec
 from batchspec.compare import compare, first_difference, match, plain_generate
-from batchspec.jobs.ranking import Ranking
+from batchspec.tools.ranking import Ranking
 from examples import demo
 from tests import tiny_chat
 

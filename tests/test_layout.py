@@ -60,7 +60,7 @@ def test_kernels_and_benchmarks_import_nothing_from_above():
 
 
 def test_the_private_names_that_we_use_appear_only_in_hf():
-    text = (ROOT / "python/batchspec/hf/private.py").read_text()
+    text = (ROOT / "python/batchspec/hf_private.py").read_text()
     names = set(re.findall(r'[."](_[a-z]\w+)', text))
     assert "_attn_implementation" in names
     for name, path in SOURCES.items():

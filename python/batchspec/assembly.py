@@ -21,15 +21,15 @@ from batchspec.drafters.protocol import Drafter, DrafterProposer
 from batchspec.engine.draft_length import DraftLength
 from batchspec.engine.forcing import Forcing
 from batchspec.engine.loop import Loop
-from batchspec.engine.sampler import Sampler
 from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
 from batchspec.engine.tally import FixedLength, LengthPolicy
 from batchspec.model.facts import ModelFacts
+from batchspec.model.probe.survey import unwrap
 from batchspec.model.quantized import QuantizedModel
 from batchspec.model.source import Model
-from batchspec.model.survey import unwrap
-from batchspec.model.workspace import Workspace
 from batchspec.options import Options
+from batchspec.runtime.workspace import Workspace
+from batchspec.sampling.sampler import Sampler
 from batchspec.stats import Stats
 
 OpenProposer = Callable[[ModelFacts, Workspace, Meter, Sampler], Proposer]  # the facts are the target's

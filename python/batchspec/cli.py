@@ -58,7 +58,7 @@ def _compare(args: Namespace) -> int:
     drafts = dict.fromkeys([None, *(args.draft or ())])
     models.find(job.target, drafts, job.options)
 
-    from .jobs.ranking import Ranking
+    from .tools.ranking import Ranking
 
     try:
         ranking = Ranking(args.max_new_tokens, args.repeats, args.temperature)
@@ -79,7 +79,7 @@ def _check(args: Namespace) -> int:
     models.find(args.target, [args.draft], options)
     decoder = models.load(args.target, args.draft, options)
 
-    from .jobs.check import report
+    from .tools.check import report
 
     print(report(decoder, args.draft))
     return 0

@@ -14,16 +14,16 @@ from batchspec import loading
 from batchspec.assembly import Assembly
 from batchspec.engine.budget import Budget
 from batchspec.engine.engine import Engine
-from batchspec.engine.sequence import Sequence
 from batchspec.hf import hook
 from batchspec.hf.lockstep import AllAtOnce, Lockstep
 from batchspec.messages import Request, Result, Update
-from batchspec.model.survey import unwrap
+from batchspec.model.probe.survey import unwrap
 from batchspec.options import Options
 from batchspec.progress import bar
 from batchspec.requests.detokenizer import Updates, result_of
 from batchspec.requests.intake import Intake
 from batchspec.requests.reader import Reader
+from batchspec.sampling.sequence import Sequence
 from batchspec.stats import Stats
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from batchspec import Decoder, Drafter
 from batchspec.drafters.ngram import NgramDrafter
-from batchspec.engine.sequence import Sequence
+from batchspec.sampling.sequence import Sequence
 from tests.decoding.models import TEXT_VOCAB, VOCAB, draft, oracle, target, tokenizer, tokens
 from tests.decoding.support import PROMPTS, Scripted, answers, assert_stock, every_layout, every_mode, make
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from batchspec import Engine, Request, UnsupportedModelError
-from batchspec.engine.sampler import Sampler
+from batchspec.sampling.sampler import Sampler
 from bench.stand_in import graphs_on_cpu
 from specdec_kernels.cpu import attention
 from tests.decoding.models import draft, oracle, perturbed, prompts, target, tokens

@@ -11,7 +11,7 @@ from torch import nn
 
 from batchspec import Decoder, UnsupportedModelError
 from batchspec.cache.base import KVCache
-from batchspec.engine.sampler import Sampler
+from batchspec.sampling.sampler import Sampler
 from specdec_kernels import backends
 from tests.decoding import models
 

@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.ragged import RaggedCache
-from batchspec.model import builder, merged, source
-from batchspec.model.clone import clone
-from batchspec.model.fusions import fuse
+from batchspec.model import builder, source
+from batchspec.model.rewrite import merged
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.fusions import fuse
 from bench.stand_in import graphs_on_cpu
 from tests.decoding import models
 from tests.decoding.support import PROMPTS, assert_stock, every_layout, make

@@ -17,12 +17,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from batchspec import Request, UnsupportedModelError
+from batchspec import Request, UnsupportedModelError, hf_private
 from batchspec.cache import memory, ragged
-from batchspec.hf import private
 from batchspec.model import builder
-from batchspec.model.capture import CAPTURES, CudaCapture, why_not_grouped
-from batchspec.model.graphs import Graphs, Step
+from batchspec.runtime.capture import CAPTURES, CudaCapture, why_not_grouped
+from batchspec.runtime.graphs import Graphs, Step
 from bench.host_work import counting_replays, one_round, steady_round
 from bench.stand_in import StandIn
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
@@ -195,7 +194,7 @@ def test_experts_that_copy_their_weights_for_each_token_read_prompts_eagerly(ben
 def test_experts_that_would_change_their_kernel_in_a_capture_are_not_captured(bench, monkeypatch):
     """In fp32 they would copy their weights for each token at any size, which a check is too small to see."""
     experts = build("qwen3_moe")
-    if private.experts_name(experts.config) != "auto":
+    if hf_private.experts_name(experts.config) != "auto":
         pytest.skip("this transformers never chooses by size")
     if bench.device == "cpu":
         assert bench.make(experts, None)

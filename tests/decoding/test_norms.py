@@ -5,8 +5,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
-from batchspec.model.clone import clone
-from batchspec.model.norms import fuse_norms
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.norms import fuse_norms
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from batchspec import Decoder
-from batchspec.model import int8_copy
+from batchspec.model.weights import int8 as int8_copy
 from specdec_kernels.cpu import int8 as kernels
 from specdec_kernels.ops.stack import Stack
 from tests.decoding.models import build, draft, prompts, target, tokens

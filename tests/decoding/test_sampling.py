@@ -7,8 +7,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchspec import Request
-from batchspec.engine import choice as sampling
-from batchspec.engine.noise import derive
+from batchspec.sampling import choice as sampling
+from batchspec.sampling.noise import derive
 from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.models import draft, target, tokens
 from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, make

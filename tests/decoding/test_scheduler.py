@@ -3,7 +3,7 @@ import random
 import pytest
 
 from batchspec.engine.scheduler import EqSpec, ExSpec
-from batchspec.engine.sequence import Sequence
+from batchspec.sampling.sequence import Sequence
 
 
 def rows_of(*lengths):

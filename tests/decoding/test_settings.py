@@ -6,7 +6,7 @@ import transformers
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from batchspec import Request
-from batchspec.engine import choice, sampler
+from batchspec.sampling import choice, sampler
 from tests.decoding.models import CONTEXT, build, oracle, prompts, target, tokens
 from tests.decoding.support import PROMPTS, Scripted, answers, assert_stock, every_layout, every_mode, make
 

@@ -10,8 +10,8 @@ from batchspec import Decoder, load_draft
 from batchspec.cache.queue import now
 from batchspec.drafters.heads.proposer import HeadProposer
 from batchspec.drafters.proposer import Draft
-from batchspec.engine.sampler import Sampler
-from batchspec.model.capture import CAPTURES
+from batchspec.runtime.capture import CAPTURES
+from batchspec.sampling.sampler import Sampler
 from tests.decoding.models import oracle, prompts, tokens
 
 PROMPTS = prompts((3, 9, 1, 14))

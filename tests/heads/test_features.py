@@ -10,7 +10,7 @@ import torch
 from batchspec import Decoder, UnsupportedModelError
 from batchspec.cache.base import KVCache
 from batchspec.drafters.heads import source
-from batchspec.engine.noise import derive
+from batchspec.sampling.noise import derive
 from bench import heads as benchmark
 from bench.stand_in import graphs_on_cpu
 from specdec_kernels import gumbel_argmax

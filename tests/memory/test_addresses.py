@@ -15,8 +15,8 @@ from batchspec.cache import addresses, memory
 from batchspec.cache.addresses import Block
 from batchspec.cache.memory import Heads, Memory
 from batchspec.engine import budget
-from batchspec.engine.sampler import Sampler
-from batchspec.model.workspace import Workspace
+from batchspec.runtime.workspace import Workspace
+from batchspec.sampling.sampler import Sampler
 from bench.host_work import counting_replays
 from tests.decoding.models import prompts, target
 from tests.decoding.support import PROMPTS, assert_stock, every_layout, make

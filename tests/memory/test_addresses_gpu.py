@@ -11,7 +11,7 @@ import torch
 from batchspec import load_draft
 from batchspec.cache import memory
 from batchspec.cache.memory import Heads, Memory
-from batchspec.model.capture import CudaCapture
+from batchspec.runtime.capture import CudaCapture
 from bench.host_work import counting_replays
 from specdec_kernels import available_backends, gather_rows
 from tests.decoding.models import draft, target

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from batchspec import Drafter, Request
-from batchspec.engine.constraint import Constraint
 from batchspec.requests.grammar import Grammars
+from batchspec.sampling.constraint import Constraint
 from tests.decoding.models import EOS, draft, oracle, target, tokens
 from tests.decoding.support import MODES, forwards, make
 from tests.requests.words import tokenizer

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from batchspec import Request
 from batchspec.drafters.proposer import Draft
-from batchspec.engine import choice, logprobs
-from batchspec.engine.noise import derive
-from batchspec.engine.sampler import Sampler
-from batchspec.engine.sequence import Sequence
-from batchspec.engine.warpers import Warpers, Warping, warp
-from batchspec.model.graphs import Eager
+from batchspec.runtime.graphs import Eager
+from batchspec.sampling import choice, logprobs
+from batchspec.sampling.noise import derive
+from batchspec.sampling.sampler import Sampler
+from batchspec.sampling.sequence import Sequence
+from batchspec.sampling.warpers import Warpers, Warping, warp
 from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.models import VOCAB, build, oracle, prompts, target, tokens
 from tests.decoding.support import MODES, PROMPTS, answers, forwards, left_padded, make

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import StopStringCriteria
 
-from batchspec.engine.sequence import Sequence
 from batchspec.requests.detokenizer import StopStrings, Updates, result_of
+from batchspec.sampling.sequence import Sequence
 from tests.decoding.models import BOS, EOS, target
 from tests.decoding.support import make
 from tests.requests.words import KINDS, sentence, tokenizer

@@ -9,8 +9,8 @@ from torch import Tensor
 from batchspec.cache.base import KVCache, Row
 from batchspec.cache.queue import Input
 from batchspec.drafters.proposer import Draft, Proposer
-from batchspec.model.graphs import Step
-from batchspec.model.runner import Runner
+from batchspec.runtime.graphs import Step
+from batchspec.runtime.runner import Runner
 
 # `Sampler.guess`: from rows, their draft tokens so far and a padded size to a step from logits to tokens.
 Guess = Callable[[Any, int, int], Step]

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchspec.cache.base import STEADY, Batch, KVCache, Row
 from batchspec.cache.queue import Input, now
-from batchspec.model.runner import Output
+from batchspec.runtime.runner import Output
 
 
 class Draft(NamedTuple):

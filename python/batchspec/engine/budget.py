@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from batchspec.engine.loop import Loop
-from batchspec.engine.sequence import Sequence
+from batchspec.sampling.sequence import Sequence
 
 # Under half, because a buffer that grows is held twice for a moment, and activations need room too.
 _SHARE = 0.45

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 from batchspec.engine.budget import Claim
 from batchspec.engine.loop import Loop
 from batchspec.engine.scheduler import Scheduler
-from batchspec.engine.sequence import Sequence
 from batchspec.engine.tally import LengthPolicy, Tally
 from batchspec.messages import Request, Update
+from batchspec.sampling.sequence import Sequence
 from batchspec.stats import Stats
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from batchspec.cache.base import KVCache
 from batchspec.drafters.proposer import Draft
 from batchspec.engine.cost_curve import LOGITS, CostCurve
-from batchspec.engine.sequence import Sequence
+from batchspec.sampling.sequence import Sequence
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from batchspec.cache.base import KVCache
 from batchspec.cache.meter import Meter
 from batchspec.drafters.proposer import Draft, Proposer
 from batchspec.engine.forcing import Forcing
-from batchspec.engine.logprobs import score_prompts
-from batchspec.engine.sampler import Sampler
-from batchspec.engine.sequence import Sequence
 from batchspec.model.modes import decoding
-from batchspec.model.runner import Runner
-from batchspec.model.workspace import Workspace
+from batchspec.runtime.runner import Runner
+from batchspec.runtime.workspace import Workspace
+from batchspec.sampling.logprobs import score_prompts
+from batchspec.sampling.sampler import Sampler
+from batchspec.sampling.sequence import Sequence
 
 
 class Outcome(NamedTuple):

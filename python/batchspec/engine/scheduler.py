@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from batchspec.engine.sequence import Sequence
+from batchspec.sampling.sequence import Sequence
 
 Fits = Callable[[list[Sequence]], bool]
 _SORTED_BATCHES = 32  # how far ahead a lazy source is read in order to sort it

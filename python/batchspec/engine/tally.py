@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from batchspec.engine.cost_curve import CostCurve, bend
 from batchspec.engine.draft_length import Ratio, Round, Row, Times
 from batchspec.engine.loop import Loop
-from batchspec.engine.sequence import Sequence
+from batchspec.sampling.sequence import Sequence
 
 
 class LengthPolicy(Protocol):

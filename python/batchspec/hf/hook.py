@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from batchspec.engine.sequence import Sequence
-from batchspec.hf import private
+from batchspec import hf_private
 from batchspec.hf.lockstep import Lockstep, has_eos
 from batchspec.messages import Request
 from batchspec.requests.settings import REFUSED, SUPPORTED, from_config
+from batchspec.sampling.sequence import Sequence
 
 # From prompts, settings and any lockstep to all their rows, before the first round and after each.
 Rounds = Callable[[list[Any], dict[str, Any], Lockstep | None], Generator[list[Sequence], None, None]]
@@ -26,7 +26,7 @@ _ZERO_FOR_TEXT = ("token_type_ids", "mm_token_type_ids", "rope_deltas")
 @contextmanager
 def streaming() -> Iterator[Any]:
     """The call's streamer, if any. It is ended whatever happens, or its reader would wait for ever."""
-    streamer = private.calling_streamer()
+    streamer = hf_private.calling_streamer()
     try:
         yield streamer
     finally:
@@ -70,7 +70,7 @@ def generate(
 
 def _row_by_row(states: Iterator[list[Sequence]], input_ids: Tensor, config: Any, streamer: Any) -> Any:
     """Each row goes at its own pace. Scores and logits are zero after its end."""
-    rows, pad, num_put = next(states), private.pad_id(config), 0
+    rows, pad, num_put = next(states), hf_private.pad_id(config), 0
     for row in (
         rows if config.return_dict_in_generate and (config.output_scores or config.output_logits) else ()
     ):
@@ -108,7 +108,7 @@ def _mark_built(
     model: Any, prompts: Tensor, processors: Any, config: Any, inputs: dict[str, Any]
 ) -> list[tuple[Any, bool]]:
     """Each processor, and whether `generate` built it from the settings. If not, it is the caller's."""
-    built = private.stock_processors(
+    built = hf_private.stock_processors(
         model,
         config,
         input_ids_seq_length=prompts.shape[1],

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from batchspec import hf_private
 from batchspec.cache.base import KVCache
 from batchspec.cache.queue import Later, now
 from batchspec.drafters.proposer import Draft
-from batchspec.engine.choice import Rule
 from batchspec.engine.engine import Loops
 from batchspec.engine.loop import Loop
-from batchspec.engine.sampler import NO_TOKEN
 from batchspec.engine.scheduler import Fits, Scheduler
-from batchspec.engine.sequence import Sequence
-from batchspec.engine.warpers import WARPERS, Warpers
-from batchspec.hf import private
+from batchspec.sampling.choice import Rule
+from batchspec.sampling.sampler import NO_TOKEN
+from batchspec.sampling.sequence import Sequence
+from batchspec.sampling.warpers import WARPERS, Warpers
 from batchspec.stats import Stats
 from specdec_kernels.transfer import upload
 
@@ -53,7 +53,7 @@ class Lockstep:
                 () if config.output_scores else None,
                 () if config.output_logits else None,
             )
-        self._pad = private.pad_id(config) if has_eos(criteria) else None
+        self._pad = hf_private.pad_id(config) if has_eos(criteria) else None
         self._streamer, self._ended = streamer, [False] * len(input_ids)
         self._inference, self._device = torch.is_inference_mode_enabled(), torch.get_default_device()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from batchspec import hf_private
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.base import KVCache
 from batchspec.cache.memory import Memory
@@ -12,25 +13,24 @@ from batchspec.cache.meter import Meter
 from batchspec.cache.ragged import RaggedCache
 from batchspec.cache.recurrent import RecurrentAlignedCache, RecurrentRaggedCache
 from batchspec.exact.mode import Invariant, run_under
-from batchspec.hf import private
-from batchspec.model.attention import FOLDED
-from batchspec.model.capture import CAPTURES, why_not_grouped
-from batchspec.model.clone import clone
-from batchspec.model.compiled import compile_layers
 from batchspec.model.facts import ModelFacts
-from batchspec.model.fusions import fuse, has_fused_kernels
-from batchspec.model.left_padded import LeftPaddedForward
-from batchspec.model.linears import use_linear_op
-from batchspec.model.masks import leave_masks_unread
-from batchspec.model.merged import merge_projections
-from batchspec.model.mixers import with_state
+from batchspec.model.forward.left_padded import LeftPaddedForward
+from batchspec.model.forward.packed import RAGGED, PackedForward
 from batchspec.model.modes import autocast_dtypes
-from batchspec.model.norms import fuse_norms
-from batchspec.model.packed import RAGGED, PackedForward
-from batchspec.model.runner import Forward
-from batchspec.model.survey import unwrap
-from batchspec.model.taps import tapped
-from batchspec.model.workspace import fingerprint, hooks
+from batchspec.model.probe.attention import FOLDED
+from batchspec.model.probe.survey import unwrap
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.fusions import fuse, has_fused_kernels
+from batchspec.model.rewrite.linears import use_linear_op
+from batchspec.model.rewrite.masks import leave_masks_unread
+from batchspec.model.rewrite.merged import merge_projections
+from batchspec.model.rewrite.norms import fuse_norms
+from batchspec.model.rewrite.state import with_state
+from batchspec.model.rewrite.taps import tapped
+from batchspec.runtime.capture import CAPTURES, why_not_grouped
+from batchspec.runtime.compiled import compile_layers
+from batchspec.runtime.runner import Forward
+from batchspec.runtime.workspace import fingerprint, hooks
 from specdec_kernels.backends import FAMILIES, load, select
 
 
@@ -57,7 +57,7 @@ class Builder:
         return (getattr(self.module, "tp_size", None) or 1) > 1
 
     def _has_live_hooks(self) -> bool:
-        return not all(map(private.is_idle_hook, hooks(self.module)))
+        return not all(map(hf_private.is_idle_hook, hooks(self.module)))
 
     def _needs_python(self, facts: ModelFacts) -> str | None:
         """What rules graphs out without a forward."""
@@ -75,7 +75,7 @@ class Builder:
             if select(self.compute_backend, family, facts.device) is load("reference", family):
                 return f"the PyTorch reference for {family} reads lengths on the host"
         # A check's few tokens get "batched_mm". Where grouping reads on the host, so would any capture.
-        for part in private.experts(self.module, "auto"):
+        for part in hf_private.experts(self.module, "auto"):
             weight = max(part.parameters(), key=Tensor.numel)
             if weight.itemsize > 1 and (reason := why_not_grouped(weight)):  # FP8 has a kernel of its own
                 return reason
@@ -85,7 +85,7 @@ class Builder:
         ):
             return "it keeps a mask of its own, which a padded cache would mislead"
         for name, part in self.module.named_modules():
-            if name and "forward" in vars(part) and not private.has_hub_kernel(part):
+            if name and "forward" in vars(part) and not hf_private.has_hub_kernel(part):
                 return f"the forward of {name} has been replaced"
         return None
 
@@ -95,7 +95,7 @@ class Builder:
         common = facts, memory, meter, self.prefix_sharing, pad
         # A prompt changes recurrent state as it goes, so it could not run twice, as a capture needs.
         # "batched_mm" copies experts for each token: gigabytes, which the graphs' pool would never give back.
-        pads_prompts = replays and not facts.states and not private.experts(self.module, "batched_mm")
+        pads_prompts = replays and not facts.states and not hf_private.experts(self.module, "batched_mm")
         layout: dict[str, Any] = {"heads": facts.ragged_heads, "pads_prompts": pads_prompts}
         if not ragged:
             layout = {"heads": facts.aligned_heads, "backend": self.backend}
@@ -110,7 +110,7 @@ class Builder:
 
     def _layout_forward(self, facts: ModelFacts, ragged: bool, compiles: bool) -> Any:
         if not ragged:
-            folds = facts.drops_softcap and private.takes_attention_functions(self.module)
+            folds = facts.drops_softcap and hf_private.takes_attention_functions(self.module)
             module = clone(self.module, FOLDED if folds else None)
             leave_masks_unread(module)
             if not autocast_dtypes():

@@ -12,15 +12,15 @@ from batchspec.cache.base import KVCache
 from batchspec.cache.memory import Memory
 from batchspec.cache.meter import Meter
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.capture import CAPTURES
 from batchspec.model.facts import ModelFacts
-from batchspec.model.int8_copy import Int8Copy
-from batchspec.model.layout_check import LayoutCheck
+from batchspec.model.forward.native import StackedForward
 from batchspec.model.modes import decoding
-from batchspec.model.runner import Runner
+from batchspec.model.probe.layout import LayoutCheck
 from batchspec.model.source import Model
-from batchspec.model.stacked import StackedForward
-from batchspec.model.workspace import Workspace, fingerprint, hooks
+from batchspec.model.weights.int8 import Int8Copy
+from batchspec.runtime.capture import CAPTURES
+from batchspec.runtime.runner import Runner
+from batchspec.runtime.workspace import Workspace, fingerprint, hooks
 from specdec_kernels.backends import why_unusable
 
 _log = logging.getLogger("batchspec")

@@ -6,23 +6,23 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+from batchspec import hf_private
 from batchspec.cache.base import KVCache, few_sizes, padded_size
 from batchspec.cache.memory import Memory
 from batchspec.cache.meter import Meter
 from batchspec.cache.queue import Queue
 from batchspec.errors import UnsupportedModelError
-from batchspec.exact.audit import audit, structure
-from batchspec.hf import private
 from batchspec.model.builder import Builder
-from batchspec.model.clone import replaced_forward
 from batchspec.model.facts import ModelFacts
-from batchspec.model.graphs import Eager
-from batchspec.model.layout_check import LayoutCheck, refusing
-from batchspec.model.merged import weight_versions
 from batchspec.model.modes import autocast_dtypes, decoding
-from batchspec.model.runner import Forward, Runner
-from batchspec.model.survey import check_adapters, survey, survey_attention
-from batchspec.model.workspace import Watch, Workspace, fingerprint, hooks
+from batchspec.model.probe.audit import audit, structure
+from batchspec.model.probe.layout import LayoutCheck, refusing
+from batchspec.model.probe.survey import check_adapters, survey, survey_attention
+from batchspec.model.rewrite.clone import replaced_forward
+from batchspec.model.rewrite.merged import weight_versions
+from batchspec.runtime.graphs import Eager
+from batchspec.runtime.runner import Forward, Runner
+from batchspec.runtime.workspace import Watch, Workspace, fingerprint, hooks
 from batchspec.stats import Stats
 from specdec_kernels.backends import is_before_ampere, load, select
 
@@ -44,7 +44,7 @@ class Model(Builder):
         module = self.module
         embeddings = module.get_input_embeddings().weight
         weights = (embeddings.device, embeddings.dtype, embeddings.shape, autocast_dtypes())
-        kernels = private.attention_name(module.config), private.experts_name(module.config)
+        kernels = hf_private.attention_name(module.config), hf_private.experts_name(module.config)
         state = (weights, kernels, self.exact and structure(module))
         checked, facts = self._checked
         if facts is None or state != checked:

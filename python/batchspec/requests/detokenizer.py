@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from batchspec.engine.sequence import Sequence
 from batchspec.messages import Result, Update
+from batchspec.sampling.sequence import Sequence
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 _WINDOW = 32  # tokens

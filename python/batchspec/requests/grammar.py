@@ -5,7 +5,7 @@ import json
 import threading
 from typing import Any
 
-from batchspec.engine.constraint import Grammar
+from batchspec.sampling.constraint import Grammar
 
 KINDS = ("json_schema", "regex", "choices")
 MAX_CHARACTERS = 2**20

@@ -9,18 +9,18 @@ import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList
 
-from batchspec.engine.constraint import Constraint
-from batchspec.engine.noise import derive
-from batchspec.engine.sequence import Processor, Sequence
-from batchspec.engine.warpers import WARPERS, Warpers
+from batchspec import hf_private
 from batchspec.errors import UnsupportedModelError
-from batchspec.hf import private
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.chat import encode_chat
 from batchspec.requests.detokenizer import StopStrings
 from batchspec.requests.grammar import KINDS, Grammars
 from batchspec.requests.penalties import Penalties
 from batchspec.requests.settings import PENALTIES, PROCESSING, check_integer, is_set
+from batchspec.sampling.constraint import Constraint
+from batchspec.sampling.noise import derive
+from batchspec.sampling.sequence import Processor, Sequence
+from batchspec.sampling.warpers import WARPERS, Warpers
 
 _DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
 # Below this temperature the best token is certain, and dividing by it could overflow.
@@ -104,10 +104,10 @@ class Intake:
 
         config, eos = copy.copy(self._blank), settings.get("eos_token_id")
         vars(config).update(settings, max_length=row.max_length, num_beams=1, num_return_sequences=1)
-        private.set_eos(config, torch.tensor(eos, device=facts.device) if eos else None)
+        hf_private.set_eos(config, torch.tensor(eos, device=facts.device) if eos else None)
         if config.min_new_tokens is not None:
             config.min_length = config.min_new_tokens + row.num_prompt_tokens
-        steps: list[Processor] = private.stock_processors(
+        steps: list[Processor] = hf_private.stock_processors(
             self._model,
             config,
             input_ids_seq_length=row.num_prompt_tokens,

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from batchspec.engine.noise import derive
-from batchspec.engine.sequence import Sequence
 from batchspec.messages import Request
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.intake import Intake
 from batchspec.requests.settings import check_integer, override, resolve
+from batchspec.sampling.noise import derive
+from batchspec.sampling.sequence import Sequence
 
 
 class Reader:

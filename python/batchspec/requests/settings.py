@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from batchspec.hf import private
+from batchspec import hf_private
 from batchspec.requests import chat, grammar
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
@@ -45,7 +45,7 @@ _SMALLEST_INTEGER = {
 }
 _REALS = (*(name for name in SAMPLING if name != "top_k"), "repetition_penalty", "encoder_repetition_penalty")
 _BLANK = GenerationConfig()
-_STOCK = private.stock_defaults()
+_STOCK = hf_private.stock_defaults()
 
 
 def is_set(name: str, value: Any) -> bool:

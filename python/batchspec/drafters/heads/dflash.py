@@ -21,8 +21,8 @@ from batchspec.drafters.heads.layers import (
     sliding_layers,
 )
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.clone import clone
 from batchspec.model.facts import Attention
+from batchspec.model.rewrite.clone import clone
 
 ASSISTANT = "muse_glimmer_assistant"  # the model type of transformers' form
 

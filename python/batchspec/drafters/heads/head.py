@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.clone import clone
 from batchspec.model.facts import Attention
+from batchspec.model.rewrite.clone import clone
 
 
 class Head(nn.Module):

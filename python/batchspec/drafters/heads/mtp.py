@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from batchspec import hf_private
 from batchspec.drafters.heads.checkpoint import Checkpoint, fill, refuse_tensors
 from batchspec.drafters.heads.head import Head, embed, place_of, vocab_size
 from batchspec.errors import UnsupportedModelError
-from batchspec.hf import private
-from batchspec.model.attention import SURVEY, Survey
-from batchspec.model.clone import clone
 from batchspec.model.facts import Attention
-from batchspec.model.layout_check import refusing
+from batchspec.model.probe.attention import SURVEY, Survey
+from batchspec.model.probe.layout import refusing
+from batchspec.model.rewrite.clone import clone
 
 # The parts around the layer, by the names that DeepSeek, Qwen, Ernie and others give them.
 _PARTS = {
@@ -132,7 +132,7 @@ def _decoder(target: Any, tensors: dict[str, Tensor], quantization: Any) -> Any:
         state_dict=tensors | {"embed_tokens.weight": torch.zeros(1, config.hidden_size)},
         dtype=dtype,
         device_map=device,
-        experts_implementation=private.experts_name(target.get_decoder().config),
+        experts_implementation=hf_private.experts_name(target.get_decoder().config),
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )

@@ -14,9 +14,9 @@ from batchspec.cache.pages import SIZE, Page
 from batchspec.cache.queue import Input, Later
 from batchspec.cache.ragged import RaggedCache
 from batchspec.drafters.proposer import Draft, Proposer
-from batchspec.model.graphs import Eager, Step
-from batchspec.model.packed import Attending
-from batchspec.model.runner import Output
+from batchspec.model.forward.packed import Attending
+from batchspec.runtime.graphs import Eager, Step
+from batchspec.runtime.runner import Output
 from specdec_kernels import ragged_attention
 
 # `Sampler.guess`: from rows, the tokens so far, a padded size and a width to a step from logits to tokens.

@@ -17,15 +17,15 @@ from batchspec.drafters.heads.proposer import HeadCache
 from batchspec.drafters.proposer import DraftCost, Proposer
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
-from batchspec.model.fusions import fuse, has_fused_kernels
-from batchspec.model.graphs import Eager, Graphs
-from batchspec.model.int8_copy import Int8Copy
-from batchspec.model.linears import use_linear_op
-from batchspec.model.norms import fuse_norms
-from batchspec.model.packed import RAGGED
+from batchspec.model.forward.packed import RAGGED
 from batchspec.model.quantized import why_not_int8
+from batchspec.model.rewrite.fusions import fuse, has_fused_kernels
+from batchspec.model.rewrite.linears import use_linear_op
+from batchspec.model.rewrite.norms import fuse_norms
 from batchspec.model.source import Model
-from batchspec.model.workspace import Workspace, fingerprint
+from batchspec.model.weights.int8 import Int8Copy
+from batchspec.runtime.graphs import Eager, Graphs
+from batchspec.runtime.workspace import Workspace, fingerprint
 from specdec_kernels.backends import load, select
 
 

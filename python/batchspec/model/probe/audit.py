@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from batchspec import hf_private
 from batchspec.cache.packing import Packed
 from batchspec.cache.recurrent import Stateful
 from batchspec.errors import UnsupportedModelError
 from batchspec.exact.mode import Function, Invariant, run_under
-from batchspec.hf import private
-from batchspec.model.clone import clone
 from batchspec.model.facts import ModelFacts
-from batchspec.model.mixers import with_state
-from batchspec.model.packed import RAGGED, PackedForward
+from batchspec.model.forward.packed import RAGGED, PackedForward
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.state import with_state
 from specdec_kernels import RaggedBatch
 from specdec_kernels.backends import load, select
 from specdec_kernels.ops.state import StateBatch, StateRow
@@ -49,7 +49,7 @@ def structure(model: Any) -> object:
         )
         for m in model.modules()
     ]
-    return layers, private.experts_name(model.config)
+    return layers, hf_private.experts_name(model.config)
 
 
 def _require_native_kernels(facts: ModelFacts, backend: str) -> None:

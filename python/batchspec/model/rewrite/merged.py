@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchspec.model.linears import weight_of
+from batchspec.model.rewrite.linears import weight_of
 
 _GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 MOST_BYTES = 1 << 30  # a draft with more is bound by reading its weights, and not by launches

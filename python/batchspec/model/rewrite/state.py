@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.activations import ACT2FN
 
+from batchspec import hf_private
 from batchspec.cache.recurrent import State, Stateful
 from batchspec.errors import UnsupportedModelError
-from batchspec.hf import private
-from batchspec.model.clone import with_globals
+from batchspec.model.rewrite.clone import with_globals
 from specdec_kernels.ops.linear import DTYPES
 from specdec_kernels.ops.state import StateBatch, causal_conv, entry_size, gated_scan
 
@@ -41,7 +41,7 @@ class Mixers:
             code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
             # Under accelerate's hooks the layer's own forward has moved to `_old_forward`.
             name = "_old_forward" if "_hf_hook" in vars(module) else "forward"
-            replaced = name == "forward" and name in vars(module) and not private.has_hub_kernel(module)
+            replaced = name == "forward" and name in vars(module) and not hf_private.has_hub_kernel(module)
             if code and stand_ins.keys() & code.co_names and not replaced:
                 vars(module)[name] = MethodType(forwards(type(module)), module)
         return copy

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from batchspec.cache.base import KVCache
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.capture import Screen
-from batchspec.model.clone import clone
 from batchspec.model.facts import ModelFacts
-from batchspec.model.runner import Runner
-from batchspec.model.survey import check_logits
+from batchspec.model.probe.survey import check_logits
+from batchspec.model.rewrite.clone import clone
+from batchspec.runtime.capture import Screen
+from batchspec.runtime.runner import Runner
 
 
 @dataclass(eq=False)

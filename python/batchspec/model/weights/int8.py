@@ -7,8 +7,8 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
-from batchspec.model.clone import clone
-from batchspec.model.linears import free_forward, weight_of
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.linears import free_forward, weight_of
 from specdec_kernels.backends import select
 from specdec_kernels.int8_weights import Int8Weight
 from specdec_kernels.ops.int8 import checksum, int8_linear, quantize

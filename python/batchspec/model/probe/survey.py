@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
+from batchspec import hf_private
 from batchspec.cache.recurrent import State
 from batchspec.errors import UnsupportedModelError
-from batchspec.hf import private
-from batchspec.model.attention import SURVEY, Survey
-from batchspec.model.clone import clone
 from batchspec.model.facts import CACHE_KEYWORDS, Heads, ModelFacts
-from batchspec.model.mixers import Mixers
 from batchspec.model.modes import matmul_precisions
+from batchspec.model.probe.attention import SURVEY, Survey
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.state import Mixers
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 _STATE = "it keeps recurrent or other state that cannot be rolled back"
@@ -56,7 +56,7 @@ def survey(model: Any) -> ModelFacts:
     if not all(kind.startswith("LinearAttention") for kind in kinds):
         raise UnsupportedModelError(_STATE)
     if keywords.isdisjoint(CACHE_KEYWORDS):
-        raise UnsupportedModelError(_STATE if private.is_stateful(model) else "it takes no KV cache")
+        raise UnsupportedModelError(_STATE if hf_private.is_stateful(model) else "it takes no KV cache")
 
     config, embeddings = model.config.get_text_config(decoder=True), model.get_input_embeddings()
     tables = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
@@ -71,12 +71,12 @@ def survey(model: Any) -> ModelFacts:
         max_length=(threshold or context or sys.maxsize) + 1,
         past_max_length="the model's RoPE rescales" if threshold else None,
         keywords=keywords,
-        drops_softcap=private.attention_name(config) == "sdpa",
+        drops_softcap=hf_private.attention_name(config) == "sdpa",
         routes=hasattr(config, "output_router_logits"),
     )
     if kinds:
         facts = replace(facts, states=_states(facts, model))
-    elif private.is_stateful(model) and not all(
+    elif hf_private.is_stateful(model) and not all(
         layer.is_initialized for layer in _stock_layers(facts, model)
     ):
         raise UnsupportedModelError(

@@ -12,9 +12,9 @@ from typing import Any
 from torch import nn
 from transformers import masking_utils
 
-from batchspec.model.clone import with_globals
 from batchspec.model.facts import CACHE_KEYWORDS
-from batchspec.model.linears import free_forward
+from batchspec.model.rewrite.clone import with_globals
+from batchspec.model.rewrite.linears import free_forward
 
 _CAUSAL = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
 _RECURRENT = "create_recurrent_attention_mask"  # our kernels know which tokens are filler

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from batchspec.engine.constraint import Constraint
-from batchspec.engine.warpers import Warpers
+from batchspec.sampling.constraint import Constraint
+from batchspec.sampling.warpers import Warpers
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchspec.compare import Comparer, Comparison, agreement
 from batchspec.decoder import Decoder
+from batchspec.tools.compare import Comparer, Comparison, agreement
 
 _WORTH_A_DRAFT = 1.05  # a smaller gain is within the noise of one run
 

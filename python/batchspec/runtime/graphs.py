@@ -13,8 +13,8 @@ from torch import Tensor
 from batchspec.cache.base import padded_size, power_of_two
 from batchspec.cache.queue import Input, Later, Queue
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.capture import CAPTURES
-from batchspec.model.survey import noise
+from batchspec.model.probe.survey import noise
+from batchspec.runtime.capture import CAPTURES
 from specdec_kernels.transfer import upload
 
 _T = TypeVar("_T")

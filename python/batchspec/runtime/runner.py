@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchspec.cache.base import Batch
 from batchspec.cache.queue import Input, Later
-from batchspec.model.graphs import Eager, Step
+from batchspec.runtime.graphs import Eager, Step
 
 # From what a batch unpacks into, and whether it is steady, to `[num_logits, V]` logits and hidden states.
 Forward = Callable[[Any, bool], tuple[Tensor, ...]]

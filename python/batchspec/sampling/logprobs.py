@@ -6,9 +6,9 @@ from torch import Tensor
 
 from batchspec.cache.base import KVCache
 from batchspec.drafters.proposer import Draft, Proposer
-from batchspec.engine.choice import arithmetic, chunks
-from batchspec.engine.sequence import Sequence
-from batchspec.model.runner import Runner
+from batchspec.runtime.runner import Runner
+from batchspec.sampling.choice import arithmetic, chunks
+from batchspec.sampling.sequence import Sequence
 from specdec_kernels.transfer import upload
 
 _PROMPT_TOKENS, _PROMPT_SCORES = 512, 2**25  # the most tokens and logits of a forward that scores prompts

@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from batchspec.cache.memory import Memory
 from batchspec.cache.queue import Queue
-from batchspec.model.graphs import Eager, Graphs
 from batchspec.model.modes import matmul_precisions
+from batchspec.runtime.graphs import Eager, Graphs
 
 
 @dataclass(eq=False)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from batchspec.cache.aligned import Aligned
-from batchspec.model.capture import FilledConstants
 from batchspec.model.facts import ModelFacts
+from batchspec.runtime.capture import FilledConstants
 
 
 @dataclass

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.engine.noise import derive_many
-from batchspec.engine.sequence import Sequence
-from batchspec.engine.warpers import Warpers, Warping, sampling_backend
 from batchspec.exact.mode import Invariant
-from batchspec.model.graphs import Step
+from batchspec.runtime.graphs import Step
+from batchspec.sampling.noise import derive_many
+from batchspec.sampling.sequence import Sequence
+from batchspec.sampling.warpers import Warpers, Warping, sampling_backend
 from specdec_kernels import gumbel_argmax
 
 AT_ONCE = 2**23  # scores that are worked on together, which is 32 MB a copy

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from batchspec.cache.packing import Packed
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.clone import clone
 from batchspec.model.facts import Attention, ModelFacts
-from batchspec.model.int8_copy import Int8Copy
-from batchspec.model.layout_check import refusing
-from batchspec.model.runner import Forward
+from batchspec.model.probe.layout import refusing
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.weights.int8 import Int8Copy
+from batchspec.runtime.runner import Forward
 from specdec_kernels import RaggedBatch
 from specdec_kernels.int8_weights import Int8Weight, Layer, Norm
 from specdec_kernels.ops.stack import Stack

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from batchspec.hf import private
+from batchspec import hf_private
 
 
 def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
@@ -19,7 +19,7 @@ def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
     def copy_config(config: Any) -> Any:
         if id(config) not in configs:
             twin = configs[id(config)] = copy.copy(config)
-            private.set_attention(twin, attention)
+            hf_private.set_attention(twin, attention)
             if vars(twin).get("use_bidirectional_attention") == "vision":
                 twin.use_bidirectional_attention = None  # Gemma's masks then hold no table of image tokens
             for name in config.sub_configs:

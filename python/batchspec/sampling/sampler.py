@@ -12,11 +12,11 @@ from torch import Tensor
 
 from batchspec.cache.queue import Later, now
 from batchspec.drafters.proposer import Draft
-from batchspec.engine import logprobs
-from batchspec.engine.choice import Rule, checked, choice, chunks, mask, replayable
-from batchspec.engine.sequence import Sequence
-from batchspec.engine.warpers import warp
-from batchspec.model.graphs import Eager, Step
+from batchspec.runtime.graphs import Eager, Step
+from batchspec.sampling import logprobs
+from batchspec.sampling.choice import Rule, checked, choice, chunks, mask, replayable
+from batchspec.sampling.sequence import Sequence
+from batchspec.sampling.warpers import warp
 from specdec_kernels import accept
 from specdec_kernels.transfer import upload
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.packed import Attending
+from batchspec.model.forward.packed import Attending
 
 
 def _call_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,1 @@
+"""Tiny forwards that find out what a model does."""

@@ -1,0 +1,1 @@
+"""Weights in other forms than the floats that transformers loads."""

@@ -1,0 +1,1 @@
+"""How a forward runs: eagerly, compiled or from a graph."""

@@ -1,0 +1,1 @@
+"""From logits and a draft to tokens. Nothing here runs a model."""

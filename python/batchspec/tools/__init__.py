@@ -1,0 +1,1 @@
+"""What `batchspec check` and `batchspec compare` report."""
