@@ -44,7 +44,7 @@ PLANS = {
     "targets": [
         "8 default ragged-0 eqspec-4 exspec-4 generate",
         "1 default ragged-0",
-        "32 default ragged-0 step-by-step",
+        "32 default ragged-0",
     ],
     # What compiles goes last, since it alone may use up the time.
     "baselines": ["8 default exact generate_batch static compile", "1 default generate static"],

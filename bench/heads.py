@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, Qwen3Config
@@ -97,7 +96,7 @@ def scripted(right: int) -> Any:
             [row.tokens[-1] ^ (i >= right) if i < count else -1 for i in range(max(draft.counts))]
             for row, count in zip(rows, draft.counts, strict=True)
         ]
-        return draft._replace(tokens=np.array(tokens, dtype=np.int64))
+        return draft._replace(tokens=torch.tensor(tokens, dtype=torch.int64))
 
     return mock.patch.object(HeadProposer, "propose", replaced)
 

@@ -1,15 +1,16 @@
-"""What the host issues in one steady round, with graphs and without: `python -m bench.host_work`.
+"""What the host does in one decode round: `python -m bench.host_work`.
 
-The models have the depths of Qwen3-8B and Qwen3-0.6B and are tiny otherwise, since only ops are counted.
-The draft is right three times in four, so the aligned layout has rows to move.
-Without a GPU the graphs are those of `bench.stand_in`, and pinning an upload is counted as if it were done.
+It runs on a CPU, with graphs whose replays do nothing, so all that is left is the host's own work. The models
+have the depths of Qwen3-8B and Qwen3-0.6B and are tiny otherwise. Pinning an upload counts as an op, as it
+would on a GPU, but takes no time.
 """
 
 import argparse
 import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -20,20 +21,46 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec import Decoder, Engine
 from batchspec.runtime.capture import CAPTURES
-from bench.gpu_profile import scripted_models
-from bench.stand_in import graphs_on_cpu
+from bench.gpu_profile import random_prompts, scripted_models
+from bench.workloads import Models
 
 KINDS = ("ops", "replays", "uploads", "downloads")
+_VOCAB = 512
+
+
+@contextmanager
+def free_replays(counts: Counter[str]) -> Iterator[None]:
+    """Decoders inside get graphs that run once, to pass their check, and then repeat that result."""
+
+    class Capture:
+        nbytes = 0
+
+        def __init__(self, device: torch.device) -> None:
+            pass
+
+        def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+            counts["captures"] += 1
+            unchecked = [work]
+
+            def replay() -> None:
+                counts["replays"] += 1
+                if unchecked:
+                    unchecked.pop()()
+
+            return replay
+
+    with mock.patch.dict(CAPTURES, cpu=Capture):
+        yield
 
 
 class _Ops(TorchDispatchMode):
-    def __init__(self, counts: Counter[str], on_gpu: bool) -> None:
+    def __init__(self, counts: Counter[str]) -> None:
         super().__init__()
-        self._counts, self._on_gpu = counts, on_gpu
+        self._counts = counts
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         uploads = func is torch.ops.aten.lift_fresh.default and args[0].numel() > 0
-        self._counts.update(ops=1 + (uploads and not self._on_gpu), uploads=uploads)
+        self._counts.update(ops=1 + uploads, uploads=uploads)
         return func(*args, **kwargs or {})
 
 
@@ -47,66 +74,76 @@ class _Downloads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def counting_replays(counts: Counter[str], device: str) -> Iterator[None]:
-    """Counts the captures and replays of the decoders that are made inside."""
-    with graphs_on_cpu() if device == "cpu" else nullcontext():
-        original = CAPTURES[device].capture  # type: ignore[attr-defined]
-
-        def capture(self: Any, work: Callable[[], None]) -> Callable[[], None]:
-            replay = original(self, work)
-            counts["captures"] += 1
-            return lambda: (counts.update(ops=1, replays=1), replay())[1]
-
-        with mock.patch.object(CAPTURES[device], "capture", capture):
-            yield
-
-
-def one_round(engine: Engine, counts: Counter[str], device: str) -> Counter[str]:
-    counts.clear()
-    with _Downloads(counts), _Ops(counts, device == "cuda"):
+def running(decoder: Decoder, length: int, rounds: int) -> Engine:
+    """An engine with a full batch of rows of about this length, past their prefill."""
+    engine = decoder.engine(max_new_tokens=16 * (rounds + 8))
+    prompts = random_prompts(decoder.batch_size, 2 * length, _VOCAB)
+    for i, prompt in enumerate(prompts):
+        engine.add(prompt[: length - i])
+    for _ in range(4):
         engine.step()
-    return counts.copy()
+    return engine
 
 
-def steady_round(decoder: Decoder, counts: Counter[str], rows: int, **settings: Any) -> dict[str, int]:
-    """The medians over five rounds that admit no row and capture nothing."""
-    rounds: list[Counter[str]] = []
-    with decoder.engine(max_new_tokens=200, **settings) as engine:
-        for row in range(rows):
-            engine.add(list(range(3 + row, 13 + 2 * row)))
-        for number in range(20):
-            work = one_round(engine, counts, decoder.target.device.type)
-            rounds += [work] if number > 1 and not work["captures"] else []
-            if len(rounds) == 5:
-                break
-    return {kind: statistics.median_high(one[kind] for one in rounds) for kind in KINDS}
+def issued(decoder: Decoder, counts: Counter[str]) -> list[int]:
+    """The medians of `KINDS` over five rounds."""
+    rounds = []
+    with running(decoder, 64, 5) as engine:
+        for _ in range(5):
+            counts.clear()
+            with _Downloads(counts), _Ops(counts):
+                engine.step()
+            rounds.append(counts + Counter(ops=counts["replays"]))
+    return [statistics.median_high(one[kind] for one in rounds) for kind in KINDS]
+
+
+def milliseconds(engines: dict[Any, Engine], rounds: int) -> dict[Any, float]:
+    """The median time of a step of each engine. They take turns, ten steps at a time."""
+    times: dict[Any, list[float]] = {name: [] for name in engines}
+    for _ in range(max(1, rounds // 10)):
+        for name, engine in engines.items():
+            for _ in range(min(rounds, 10)):
+                start = time.perf_counter()
+                engine.step()
+                times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(each) for name, each in times.items()}
+
+
+def make_models(layers: tuple[int, int]) -> Models:
+    return scripted_models(*((_VOCAB, 32, 32, depth, 2, 1, 8) for depth in layers), 0.75, "cpu")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs=2, default=(36, 28), metavar=("TARGET", "DRAFT"))
-    parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--num-draft-tokens", type=int, default=4)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=(1, 8, 32))
+    parser.add_argument("--lengths", type=int, nargs="+", default=(600, 8000), help="of the rows, in tokens")
+    parser.add_argument("--rounds", type=int, default=50)
     args = parser.parse_args(argv)
-    device, counts = "cuda" if torch.cuda.is_available() else "cpu", Counter[str]()
-    models = scripted_models(*((512, 128, 32, layers, 2, 1, 16) for layers in args.layers), 0.75, device)
-    common = {"batch_size": args.batch_size, "num_draft_tokens": args.num_draft_tokens}
-    print("| Layout | Graphs | Host ops | Replays | Uploads | Downloads |", "|---" * 6 + "|", sep="\n")
-    with counting_replays(counts, device):
+    models, counts = make_models(args.layers), Counter[str]()
+
+    def make(**options: Any) -> Decoder:
+        common = {"num_draft_tokens": args.num_draft_tokens, "draft_quantization": None}
+        return Decoder(models.target, models.draft, **common | options)
+
+    with free_replays(counts), ExitStack() as stack:
+        print("| Layout | Graphs | Host ops | Replays | Uploads | Downloads |", "|---" * 6 + "|", sep="\n")
         for layout in ("ragged", "aligned"):
             for graphs in (False, True):
-                decoder = Decoder(
-                    models.target,
-                    models.draft,
-                    layout=layout,
-                    cuda_graphs=graphs,
-                    draft_quantization=None,
-                    **common,
-                )
-                figures = steady_round(decoder, counts, args.batch_size).values()
-                cells = [layout, "yes" if graphs else "no", *(f"{n:,}" for n in figures)]
-                print(f"| {' | '.join(cells)} |")
+                figures = issued(make(layout=layout, cuda_graphs=graphs), counts)
+                print(f"| {layout} | {'yes' if graphs else 'no'} | {' | '.join(f'{n:,}' for n in figures)} |")
+
+        engines = {
+            (size, length): stack.enter_context(running(make(batch_size=size), length, args.rounds))
+            for size in args.batch_sizes
+            for length in args.lengths
+        }
+        times = milliseconds(engines, args.rounds)
+        print("\n| Milliseconds a round |", " | ".join(f"{n:,} tokens a row" for n in args.lengths), "|")
+        print("|---" * (1 + len(args.lengths)) + "|")
+        for size in args.batch_sizes:
+            print(f"| Batch {size} |", " | ".join(f"{times[size, n]:.2f}" for n in args.lengths), "|")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@
   ngram           the defaults with the n-gram draft
   random-draft    the defaults with a draft of the same shape and random weights
   no-sharing      the defaults with prefix_sharing=False
-  step-by-step    the defaults, but each step is uploaded and launched as soon as it is planned
   exact           the defaults with exact=True
   compile         the defaults with compile=True
 
@@ -21,15 +20,12 @@ A batchspec method may name its kernels, as in eqspec-4@triton.
 import copy
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig
 
 import batchspec
-from batchspec.cache.queue import Queue
 from batchspec.compare import Tokens, plain_generate
 from bench.workloads import Models
 
@@ -47,7 +43,6 @@ AUTO_K: dict[str, dict[str, Any]] = {
     "ngram": {},
     "random-draft": {},
     "no-sharing": {"prefix_sharing": False},
-    "step-by-step": {},
     "exact": {"exact": True},
     "compile": {"compile": True},
 }
@@ -81,8 +76,7 @@ def build(name: str, models: Models, batch_size: int, page_size: int = 256, **op
     decoder = make_decoder(name, models, batch_size, **options)
 
     def decode(prompts: list[Tokens], count: int) -> tuple[list[Tokens], dict[str, Any]]:
-        with _step_by_step() if name.startswith("step-by-step") else nullcontext():
-            results = decoder.generate(prompts, max_new_tokens=count, do_sample=False)
+        results = decoder.generate(prompts, max_new_tokens=count, do_sample=False)
         return [list(result.token_ids) for result in results], decoder.stats.to_dict()
 
     return decode
@@ -97,12 +91,6 @@ def make_decoder(name: str, models: Models, batch_size: int, **options: Any) -> 
         with draft.device:
             draft = AutoModelForCausalLM.from_config(copy.deepcopy(draft.config), dtype=draft.dtype).eval()
     return batchspec.Decoder(models.target, draft, batch_size=batch_size, **_options(name), **options)
-
-
-def _step_by_step() -> Any:
-    """More uploads, but the host plans a step while the device runs the last."""
-    put = Queue.put
-    return mock.patch.object(Queue, "put", lambda queue, *work: (put(queue, *work), queue.flush())[0])
 
 
 def _options(name: str) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def graphs_everywhere(request):
     if not request.config.getoption("--graphs"):
         yield
         return
-    from bench.stand_in import graphs_on_cpu
+    from tests.stand_in import graphs_on_cpu
 
     with graphs_on_cpu():
         yield

@@ -7,7 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
-from batchspec.cache.base import STEADY, padded_size, power_of_two
+from batchspec.cache.batch import MAX_DECODE_TOKENS
+from batchspec.cache.buckets import bucket, power_of_two
 from batchspec.drafters.proposer import DraftCost
 from batchspec.engine.draft_length import DraftLength
 from batchspec.engine.loop import Outcome
@@ -34,7 +35,7 @@ class Machine:
     device: str = "cpu"
     share: float = 0.08  # the decoder's first guess at the draft's cost
     noise: float = 0.1
-    graphed: tuple = ()  # the models whose steady forwards replay graphs
+    graphed: tuple = ()  # the models whose decode batches replay graphs
     aligned: bool = False  # or ragged, where short prefills replay graphs too
     eager: float = 0  # the least that a forward takes outside a graph
     capture: float = 0  # what the first use of a graph adds
@@ -180,22 +181,22 @@ class Simulation:
             for group in like_lengths(backlogs) if behind else ():
                 for tokens in self.chunks(len(group) * group[0]):
                     self.forward(model, tokens, None, (stage,), (stage, "prefill"))
-            size = padded_size(len(scored)), max(scored) + (1 in backlogs)
+            size = bucket(len(scored)), max(scored) + (1 in backlogs)
             self.forward(model, math.prod(size), size, (stage,))
         else:
-            for tokens in self.chunks(sum(backlogs)) if behind else ():
-                size = key = max(8, padded_size(tokens))
-                if max(backlogs) > STEADY:
-                    size = 64 * padded_size(-(-tokens // 64), per_octave=4)
-                    key = ("prompts", size) if tokens <= 1024 else None
-                self.forward(model, size if key else tokens, key, (stage,), (stage, "prefill"))
+            for tokens in self.chunks(sum(backlogs), 1024) if behind else ():
+                size = key = max(8, bucket(tokens))
+                if max(backlogs) > MAX_DECODE_TOKENS:
+                    size = 64 * bucket(-(-tokens // 64), per_doubling=4)
+                    key = "prompts", size
+                self.forward(model, size, key, (stage,), (stage, "prefill"))
             tokens = sum(scored) + (0 if behind else sum(backlogs))
             if model in self.machine.graphed:
-                tokens = max(8, padded_size(max(tokens, len(scored) * max(scored))))
+                tokens = max(8, bucket(max(tokens, len(scored) * max(scored))))
             self.forward(model, tokens, tokens, (stage,))
 
-    def chunks(self, tokens):
-        most = 512 if self.machine.device == "cpu" else 2048
+    def chunks(self, tokens, on_gpu=2048):
+        most = 512 if self.machine.device == "cpu" else on_gpu
         return [min(most, tokens - start) for start in range(0, tokens, most)]
 
     def forward(self, model, tokens, graph, *stages):

@@ -11,9 +11,11 @@ from bench import (
     end_to_end,
     equivalence,
     gpu_profile,
+    heads,
     online,
     peers,
     prefixes,
+    structured,
     tables,
     tasks,
     workloads,
@@ -260,3 +262,17 @@ def test_draft_step_times_each_way(inputs, tmp_path):
         step["step_seconds"][way]["p10"] > 0 < step["prefill_tokens_per_second"][way]
         for way in draft_step.WAYS
     )
+
+
+def test_structured_compares_a_schema_with_free_text(tmp_path):
+    model, output = tiny_chat.save(tmp_path), tmp_path / "out.json"
+    flags = "--draft none --dtype float32 --device cpu --batch-size 2 --max-new-tokens 20"
+    assert structured.main(["--target", model, "--output", str(output), *flags.split()]) == 0
+    cases = json.loads(output.read_text())["cases"]
+    assert cases["free"]["num_draft_tokens"] == 0 < cases["schema"]["num_accepted_draft_tokens"]
+    assert cases["schema"]["tokens_per_second"] > 0
+
+
+def test_heads_stays_on_its_script(tmp_path):
+    flags = f"--shape tiny --device cpu --batch 2 --rounds 2 --output {tmp_path}/out.json"
+    assert heads.main(flags.split()) == 0

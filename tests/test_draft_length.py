@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchspec.drafters.proposer import Draft, DraftCost
+from batchspec.drafters.proposer import DraftCost
 from batchspec.engine.cost_curve import CostCurve
-from batchspec.engine.draft_length import DraftLength, Ratio, Round, Row, Times
+from batchspec.engine.draft_length import DraftLength, Ratio, Round, RowState, Times
 from batchspec.engine.forcing import Forcing
-from bench.host_work import counting_replays
+from batchspec.sampling.draft import Draft
 from tests.decoding.models import draft, target
 from tests.decoding.support import make
+from tests.host_work import counting_replays
 from tests.simulation import MACHINES, Machine, Simulation, Workload, curve
 
 ZEN5, H100 = MACHINES["zen5"], MACHINES["h100"]
@@ -157,7 +158,7 @@ def test_a_block_draft_soon_takes_its_whole_block(most):
 
 
 def test_a_head_that_has_nothing_in_a_first_round_is_asked_again():
-    policy, rows = DraftLength(DraftCost(0.05), "cpu"), [Row(48, 0, Ratio())]
+    policy, rows = DraftLength(DraftCost(0.05), "cpu"), [RowState(48, 0, Ratio())]
     asked = policy.choose(rows, False)
     policy.observe(Round(rows, asked, [0], [0], 0, 59, 1, Times(0.6, 0, True), Times(0, 1e-5, True), False))
     assert asked[0] > 1 and policy.choose(rows, False)[0] > 1

@@ -6,18 +6,32 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# From the top down. A module may import those of its own line, and of any line below.
+# From the top down. A module may import those of its own folder, and of any line below.
 LAYERS = [
-    ("__main__", "cli", "ray", "compare", "jobs"),
+    ("__main__",),
+    ("cli", "ray", "compare"),
+    ("tools",),
+    ("jobs",),
     ("decoder",),
-    ("hf.hook", "hf.lockstep", "assembly", "loading", "options"),
+    ("hf", "assembly"),
+    ("loading", "options"),
     ("requests",),
     ("engine",),
     ("drafters",),
-    ("model", "exact"),
-    ("cache", "hf.dynamic_cache"),
-    ("hf.private", "hf", "messages", "errors", "stats", "progress"),
+    ("sampling",),
+    ("runtime",),
+    ("model.probe",),
+    ("model.model",),
+    ("model.forward",),
+    ("model.rewrite",),
+    ("model.weights",),
+    ("model",),
+    ("cache", "exact"),
+    ("progress",),
+    ("hf_private", "messages", "errors", "stats", "signals"),
 ]
+DEPTHS = {part: i for i, layer in enumerate(LAYERS) for part in layer}
+BENCHMARK_TESTS = ("tests.test_bench", "tests.test_gpu_check", "tests.kernels.test_microbenchmark")
 
 
 def modules(package, root):
@@ -39,30 +53,31 @@ def imports(name, path):
             yield from (f"{home}.{a.name}" if f"{home}.{a.name}" in SOURCES else home for a in node.names)
 
 
-def depth(name):
+def part_of(name):
     """The top-level package only names the public classes, so importing it is importing the decoder."""
     short = name.removeprefix("batchspec.") if name != "batchspec" else "decoder"
-    places = {part: i for i, layer in enumerate(LAYERS) for part in layer}
-    return places[max((part for part in places if f"{short}.".startswith(f"{part}.")), key=len)]
+    return max((part for part in DEPTHS if f"{short}.".startswith(f"{part}.")), key=len)
 
 
 def test_imports_run_one_way():
     graph = {name: set(imports(name, path)) & SOURCES.keys() for name, path in SOURCES.items()}
-    upward = [(name, other) for name in graph for other in graph[name] if depth(other) < depth(name)]
-    assert not upward
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+    del graph["batchspec"]  # which names its classes for type checkers alone
+    pairs = [(name, other) for name in graph for other in graph[name] if part_of(name) != part_of(other)]
+    assert not [(name, other) for name, other in pairs if DEPTHS[part_of(other)] <= DEPTHS[part_of(name)]]
 
 
-def test_kernels_and_benchmarks_import_nothing_from_above():
-    for package, banned in (("specdec_kernels", {"batchspec", "transformers"}), ("bench", {"tests"})):
+def test_kernels_benchmarks_and_the_products_tests_keep_to_themselves():
+    banned = {"specdec_kernels": {"batchspec", "transformers"}, "bench": {"tests"}, "tests": {"bench"}}
+    for package, others in banned.items():
         for name, path in modules(package, ROOT):
-            assert not {other.split(".")[0] for other in imports(name, path)} & banned, name
+            if name not in BENCHMARK_TESTS:
+                assert not {other.split(".")[0] for other in imports(name, path)} & others, name
 
 
-def test_the_private_names_that_we_use_appear_only_in_hf():
-    text = (ROOT / "python/batchspec/hf_private.py").read_text()
-    names = set(re.findall(r'[."](_[a-z]\w+)', text))
+def test_the_private_names_that_we_use_appear_in_one_file():
+    names = set(re.findall(r'[."](_[a-z]\w+)', SOURCES["batchspec.hf_private"].read_text()))
     assert "_attn_implementation" in names
     for name, path in SOURCES.items():
-        if not name.startswith("batchspec.hf."):
+        if name != "batchspec.hf_private":
             assert not names & set(re.findall(r'[."](_[a-z]\w+)', path.read_text())), name

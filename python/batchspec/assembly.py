@@ -1,144 +1,153 @@
 """Chooses a decoder's parts from its arguments, and puts them together for each engine."""
 
-import functools
 import warnings
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Protocol
 
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from batchspec import loading
-from batchspec.cache.base import STEADY
+from batchspec.cache.batch import MAX_DECODE_TOKENS
 from batchspec.cache.meter import Meter
 from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import as_head
 from batchspec.drafters.heads.source import HeadSource
-from batchspec.drafters.model import ModelProposer
+from batchspec.drafters.model import ModelDraft
 from batchspec.drafters.ngram import NgramDrafter
-from batchspec.drafters.proposer import DraftCost, Proposer
-from batchspec.drafters.protocol import Drafter, DrafterProposer
+from batchspec.drafters.proposer import DraftSource, Proposer
+from batchspec.drafters.protocol import Drafter, DrafterSource
+from batchspec.engine.budget import Budget
+from batchspec.engine.core import EngineCore
 from batchspec.engine.draft_length import DraftLength
 from batchspec.engine.forcing import Forcing
-from batchspec.engine.loop import Loop
-from batchspec.engine.scheduler import EqSpec, ExSpec, Scheduler
-from batchspec.engine.tally import FixedLength, LengthPolicy
+from batchspec.engine.loop import Amender, Committer, Loop
+from batchspec.engine.scheduler import AllAtOnce, EqSpec, ExSpec, Scheduler
+from batchspec.engine.tally import FixedLength, LengthPolicy, Tally
 from batchspec.model.facts import ModelFacts
-from batchspec.model.probe.survey import unwrap
-from batchspec.model.quantized import QuantizedModel
-from batchspec.model.source import Model
+from batchspec.model.model import ModelOptions
+from batchspec.model.wrappers import unwrap
 from batchspec.options import Options
+from batchspec.requests.intake import Intake
+from batchspec.requests.reader import Reader
+from batchspec.runtime.eligibility import is_tensor_parallel
+from batchspec.runtime.source import ModelSource, Prepared
 from batchspec.runtime.workspace import Workspace
 from batchspec.sampling.sampler import Sampler
 from batchspec.stats import Stats
 
-OpenProposer = Callable[[ModelFacts, Workspace, Meter, Sampler], Proposer]  # the facts are the target's
+
+class Steering(Amender, Committer, Protocol):
+    """Takes over a loop's choice of tokens, for all of an engine's rows as one batch."""
 
 
 class Assembly:
-    def __init__(self, target: Any, draft: Any, tokenizer: Any, options: Options) -> None:
-        self._options = options
-        self._quantization = None if options.num_draft_tokens == 0 else options.draft_quantization
+    def __init__(
+        self, target: nn.Module, draft: object, tokenizer: PreTrainedTokenizerBase | None, options: Options
+    ) -> None:
+        self.options = options
         head, layout = as_head(draft, unwrap(target)), "ragged" if options.compile else options.layout
         taps = head.taps if head and options.num_draft_tokens else ()
-        self.target = self._model(Model, "target", target, layout, options.exact, taps)
-        self.draft: Model | None = None
-        self._open_proposer, cost = self._proposer(head or draft, tokenizer)
-        self.lengths: LengthPolicy
-        device = self.target.facts().device.type
-        if draft is None or options.num_draft_tokens == 0:
-            self._open_proposer, self.lengths = _nothing, FixedLength(0, device)
-        elif options.num_draft_tokens != "auto":
-            self.lengths = FixedLength(int(options.num_draft_tokens), device)
-        elif self.target.is_tensor_parallel:
-            raise ValueError(
-                "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
-            )
-        else:
-            self.lengths = self._automatic_length(cost, device)
+        shared = options.compile, options.cuda_graphs, options.prefix_sharing
+        self.target = ModelSource(
+            target, ModelOptions("target", layout, options.backend, options.exact, *shared, taps)
+        )
+        self.draft = None if draft is None else self._draft(head or draft, tokenizer)
+        self.lengths = self._lengths()
+        self._intake = Intake(self.target.module, tokenizer)
+        self._budget = Budget(options.kv_budget)
         self._graph_failures: dict[str, str] = {}
         self._idle: deque[Workspace] = deque(maxlen=1)
 
-    def scheduler(self, facts: ModelFacts) -> Scheduler:
-        size, sort = self._options.batch_size, self._options.sort_by_length
-        if self._options.schedule == "eqspec":
-            return EqSpec(size, size, sort)
-        # Rows that wait for others of their length gain nothing in the ragged layout.
-        default = 2 * size if self.target.why_not_ragged(facts) else size
-        return ExSpec(size, self._options.window or default, sort)
-
-    def open(self, stats: Stats) -> Loop:
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = Workspace(self._graph_failures, required=self._options.cuda_graphs is True)
-        facts = self.target.facts()
-        meter = Meter(facts.device, workspace.queue, stats)
-        cache, runner = self.target.open(facts, workspace, meter)
-        sampler = Sampler(runner.graphs, self._options.backend, self._options.exact)
-        forcing = Forcing(self.lengths.target, most=STEADY - 1 if self._options.num_draft_tokens else 0)
-        proposer = self._open_proposer(facts, workspace, meter, sampler)
-        return Loop(cache, runner, proposer, sampler, forcing, meter, workspace)
-
-    def put_back(self, loop: Loop) -> None:
-        loop.workspace.watched.clear()
-        self._idle.append(loop.workspace)
+    def engine(
+        self, settings: Mapping[str, object], count: int | None = None, steering: Steering | None = None
+    ) -> EngineCore:
+        """An engine whose requests default to these settings. `count` is that of its prompts, if known."""
+        target, stats = self.target.prepare(), Stats()
+        facts = target.model.facts
+        read = Reader(self._intake, facts, self.target.source.generation_config, dict(settings))
+        if count is not None and isinstance(read.seeds, list | tuple) and len(read.seeds) != count:
+            raise ValueError(f"seed has {len(read.seeds)} entries for {count} prompts")
+        return EngineCore(
+            self._open(target, stats, steering),
+            lambda: self._open(self.target.prepare(), stats, steering),
+            self._put_back,
+            AllAtOnce() if steering else self._scheduler(facts),
+            Tally(self.lengths),
+            self._budget.claim(facts.device),
+            read,
+        )
 
     def release_memory(self) -> None:
         self._idle.clear()
         self._graph_failures.clear()
 
-    def _automatic_length(self, cost: DraftCost, device: str) -> DraftLength:
-        if device != "cpu" and (draft := self.draft) and draft.why_not_graphs(draft.facts()):
-            # Launching its kernels then takes longer than reading its weights.
-            modules = [len(list(model.module.modules())) for model in (draft, self.target)]
-            cost = cost._replace(share=max(cost.share, modules[0] / modules[1]))
-        return DraftLength(cost, device)
+    def _open(self, target: Prepared, stats: Stats, steering: Steering | None) -> Loop:
+        options, facts = self.options, target.model.facts
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(self._graph_failures, required=options.cuda_graphs is True)
+        meter = Meter(facts.device, stats)
+        runner = target.open(workspace, meter)
+        sampler = Sampler(runner.executor, options.backend, options.exact)
+        forcing = Forcing(self.lengths.target, most=MAX_DECODE_TOKENS - 1 if options.num_draft_tokens else 0)
+        proposer = Proposer()
+        if self.draft and options.num_draft_tokens:
+            proposer = self.draft.open(facts, workspace, meter, sampler)
+        return Loop(
+            runner, proposer, steering or forcing, steering or sampler, meter, workspace, options.exact
+        )
 
-    def _model(
-        self, kind: Any, name: str, source: Any, layout: str, exact: bool = False, taps: tuple[int, ...] = ()
-    ) -> Model:
-        given = self._options
-        shared = given.compile, given.cuda_graphs, given.prefix_sharing
-        model: Model = kind(name, source, layout, given.backend, exact, *shared, taps)
-        return model
+    def _put_back(self, loop: Loop) -> None:
+        loop.workspace.rest()
+        self._idle.append(loop.workspace)
 
-    def _proposer(self, draft: Any, tokenizer: Any) -> tuple[OpenProposer, DraftCost]:
-        if draft is None:
-            return _nothing, DraftCost()
+    def _scheduler(self, facts: ModelFacts) -> Scheduler:
+        size, sort = self.options.batch_size, self.options.sort_by_length
+        if self.options.schedule == "eqspec":
+            return EqSpec(size, size, sort)
+        # Rows that wait for others of their length gain nothing in the ragged layout.
+        return ExSpec(size, self.options.window or (2 * size if facts.why_not_ragged else size), sort)
+
+    def _lengths(self) -> LengthPolicy:
+        count, device = self.options.num_draft_tokens, self.target.prepare().model.facts.device.type
+        if not self.draft or count != "auto":
+            return FixedLength(int(count) if self.draft else 0, device)
+        if is_tensor_parallel(self.target.module):
+            raise ValueError(
+                "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
+            )
+        return DraftLength(self.draft.cost, device)
+
+    def _draft(self, draft: object, tokenizer: PreTrainedTokenizerBase | None) -> DraftSource:
+        target, quantization = self.target.module, self.options.draft_quantization
+        # A draft's rounding cannot reach the output, so it needs neither `exact` nor the target's layout.
+        options = replace(
+            self.target.options,
+            name="draft",
+            layout="aligned" if self.options.layout == "aligned" else "auto",
+            exact=False,
+            taps=(),
+            quantization=quantization if self.options.num_draft_tokens else None,
+        )
         if isinstance(draft, Head):
-            source = HeadSource(draft, self.target, self._quantization)
-            return source.open, source.cost
+            return HeadSource(draft, target, options)
         if isinstance(draft, Drafter):
-            return lambda *_: DrafterProposer(draft), DraftCost(per_token=False)
+            return DrafterSource(lambda: draft)
         if isinstance(draft, str):
             if draft != "ngram":
                 raise ValueError(
                     f'draft={draft!r} is not "ngram" or "mtp"; Decoder.from_pretrained loads models by name'
                 )
-            return lambda *_: DrafterProposer(NgramDrafter()), DraftCost(per_token=False)
+            return DrafterSource(NgramDrafter)
         if not isinstance(draft, nn.Module):
             raise TypeError(f'draft must be a model, "ngram", a Drafter or None, not {type(draft).__name__}')
-
-        # A draft's rounding cannot reach the output, so it needs neither `exact` nor the target's layout.
-        layout, target = "aligned" if self._options.layout == "aligned" else "auto", self.target
-        required = self._quantization == "int8"
-        # A copy of the target would be large.
-        rounds = required or (self._quantization and unwrap(draft) is not target.module)
-        kind = functools.partial(QuantizedModel, required=required) if rounds else Model
-        model = self.draft = self._model(kind, "draft", draft, layout)
-        if difference := loading.tokenizer_difference(target.module, model.module, tokenizer):
+        if quantization == "auto" and unwrap(draft) is target:  # a copy of that would be large
+            options = replace(options, quantization=None)
+        source = ModelSource(draft, options)
+        if difference := loading.tokenizer_difference(target, source.module, tokenizer):
             warnings.warn(f"few drafts will be accepted: {difference}", stacklevel=4)
-
-        def open_model(facts: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
-            cache, runner = model.open(model.facts(), workspace, meter)
-            return ModelProposer(cache, runner, sampler.guess, sampler.foregone, facts.vocab_size)
-
-        share = model.module.num_parameters() / target.module.num_parameters()
-        if isinstance(model, QuantizedModel) and not model.why_not_int8():
-            share /= target.module.dtype.itemsize
-        return open_model, DraftCost(share)
-
-
-def _nothing(*_: object) -> Proposer:
-    return Proposer()
+        return ModelDraft(source, target)

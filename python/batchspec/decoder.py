@@ -1,28 +1,35 @@
 """The public decoder."""
 
+import functools
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    StoppingCriteriaList,
+)
 
-from batchspec import loading
-from batchspec.assembly import Assembly
-from batchspec.engine.budget import Budget
+from batchspec import loading, signals
+from batchspec.assembly import Assembly, Steering
+from batchspec.engine.core import EngineCore
 from batchspec.engine.engine import Engine
 from batchspec.hf import hook
-from batchspec.hf.lockstep import AllAtOnce, Lockstep
-from batchspec.messages import Request, Result, Update
-from batchspec.model.probe.survey import unwrap
+from batchspec.messages import Request, Result, Update, as_request
+from batchspec.model.wrappers import unwrap
 from batchspec.options import Options
 from batchspec.progress import bar
 from batchspec.requests.detokenizer import Updates, result_of
-from batchspec.requests.intake import Intake
-from batchspec.requests.reader import Reader
+from batchspec.sampling.choice import draw
 from batchspec.sampling.sequence import Sequence
 from batchspec.stats import Stats
 
@@ -44,19 +51,19 @@ class Decoder:
         num_draft_tokens: k, where 0 is plain decoding, or "auto" to choose it each round by measured speed.
         backend: one of `specdec_kernels.available_backends()`, or "auto".
         exact: make a request's logits bit-identical however it is batched, drafted or chunked.
-        compile: fuse the layers of steady rounds with `torch.compile`.
+        compile: fuse the layers of decode rounds with `torch.compile`.
         sort_by_length: start the longest prompts first. The order of results stays the same.
         kv_budget: the bytes of KV cache, past which prompts queue. The default is a share of free memory.
-        cuda_graphs: replay steady rounds from CUDA graphs. "auto" does so wherever it can.
+        cuda_graphs: replay decode rounds from CUDA graphs. "auto" does so wherever it can.
         draft_quantization: "int8" runs a model or head from a private int8 copy, as "auto" does on a CPU.
         prefix_sharing: feed the text that prompts have in common only once.
     """
 
     def __init__(
         self,
-        target: Any,
-        draft: Any = None,
-        tokenizer: Any = None,
+        target: nn.Module,
+        draft: object = None,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         schedule: str = "exspec",
         layout: str = "auto",
         batch_size: int = 8,
@@ -82,8 +89,6 @@ class Decoder:
         tokenizer = loading.text_tokenizer(tokenizer)
         self._parts = Assembly(target, draft, tokenizer, self._options)
         self._tokenizer = tokenizer
-        self._intake = Intake(self._parts.target.module, tokenizer)
-        self._budget = Budget(kv_budget)
         self.stats = Stats()
 
     @classmethod
@@ -127,107 +132,126 @@ class Decoder:
         return cls(model, draft, tokenizer, **options)
 
     @property
-    def target(self) -> Any:
+    def target(self) -> PreTrainedModel:
         return self._parts.target.source
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._tokenizer
 
     @property
     def batch_size(self) -> int:
         return self._options.batch_size
 
-    def generate(self, prompts: Iterable[Any], *, progress: bool = False, **settings: Any) -> list[Result]:
+    def generate(self, prompts: Iterable[object], *, progress: bool = False, **settings: Any) -> list[Result]:
         """One result per prompt, or `num_return_sequences` in a row, in input order.
 
         A prompt is a string, a list of token ids, a list of chat messages, or a `Request`. Settings have the
         names of `GenerationConfig` and default to the target's. All prompts are checked before any decoding.
         `progress` shows a bar on standard error.
         """
-        (rows,) = deque(self._rounds(list(_many(prompts)), settings, None, progress), maxlen=1)
+        (rows,) = deque(self._rounds(list(many(prompts)), settings, None, progress), maxlen=1)
         return [result_of(row, self._tokenizer) for row in rows]
 
-    def stream(self, prompts: Iterable[Any], *, progress: bool = False, **settings: Any) -> Iterator[Update]:
+    def stream(
+        self, prompts: Iterable[object], *, progress: bool = False, **settings: Any
+    ) -> Iterator[Update]:
         """Like `generate`, but reads prompts as places free up and yields what each round adds to them."""
-        prompts, engine = _many(prompts), self.engine(**settings)
+        prompts, core = many(prompts), self._core(settings)
+        engine = Engine(core, Updates(self._tokenizer))
 
         def updates() -> Iterator[Update]:
-            with engine, _bar(engine, prompts, progress):
-                yield from map(engine._describe, map(_checked, engine._run(prompts)))
+            with engine, _bar(core, prompts, progress):
+                for prompt in prompts:
+                    engine.add(prompt)
+                    while not core.has_room:
+                        yield from map(_checked, engine.step())
+                while engine.num_unfinished:
+                    yield from map(_checked, engine.step())
 
         return updates()
 
     def engine(self, **settings: Any) -> Engine:
         """An engine that takes requests at any time. The settings are the defaults of its requests."""
-        return self._engine(settings)
+        return Engine(self._core(settings), Updates(self._tokenizer))
 
     def release_memory(self) -> None:
-        """Drop the graphs and pages that are kept between calls. The next call makes them again."""
+        """Drops the graphs and pages that are kept between calls. The next call makes them again."""
         self._parts.release_memory()
 
     def __call__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        stop_strings: Any = None,
-        seed: Any = None,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        stop_strings: str | list[str] | None = None,
+        seed: int | list[int | None] | None = None,
         **inputs: Any,
-    ) -> Any:
+    ) -> hook.Output:
         """Serves `target.generate(..., custom_generate=decoder)`."""
-        with hook.streaming() as streamer:
+        with hook.serving(model) as streamer:
             if unwrap(model) is not self._parts.target.module:
                 raise ValueError("this decoder was made for another target model")
+            choose = functools.partial(draw, backend=self._options.backend, exact=self._options.exact)
             given = model, input_ids, logits_processor, stopping_criteria, generation_config, streamer
-            return hook.generate(self._rounds, *given, {"seed": seed, "stop_strings": stop_strings}, inputs)
+            ours = {"seed": seed, "stop_strings": stop_strings}
+            return hook.generate(self._rounds, choose, *given, ours, inputs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Decoder":
-        """Clients copy the keywords of `generate`, and this must go on serving the same model."""
+    def __deepcopy__(self, memo: dict[int, object]) -> "Decoder":
+        """Returns itself: clients copy the keywords of `generate`, and it must serve the same model."""
         return self
 
     def _rounds(
-        self, prompts: list[Any], settings: dict[str, Any], steps: Lockstep | None, progress: bool = False
+        self,
+        prompts: Collection[object],
+        settings: Mapping[str, object],
+        steering: Steering | None,
+        progress: bool = False,
     ) -> Generator[list[Sequence], None, None]:
         """The rows of all the prompts, before the first round and after each."""
-        with self._engine(settings, steps, len(prompts)) as engine:
-            yield (rows := [row for prompt in prompts for row in engine._add(prompt, {})])
-            with _bar(engine, prompts, progress):
-                while engine.num_unfinished:
-                    for row in engine._advance():
-                        _checked(row)
+        with closing(self._core(settings, len(prompts), steering)) as core:
+            yield (rows := [row for prompt in prompts for row in core.add(as_request(prompt, {}))])
+            with _bar(core, prompts, progress):
+                while core.unfinished:
+                    with signals.Held():
+                        changed = core.step()
+                    for row in changed:
+                        _check(row.index, row.error)
+                        core.take(row)
                     yield rows
 
-    def _engine(
-        self, settings: dict[str, Any], steps: Lockstep | None = None, count: int | None = None
-    ) -> Engine:
-        """`count` is that of the prompts, where it is known."""
-        parts, facts = self._parts, self._parts.target.facts()
-        read = Reader(self._intake, facts, self.target.generation_config, settings)
-        if count is not None and isinstance(read.seeds, list | tuple) and len(read.seeds) != count:
-            raise ValueError(f"seed has {len(read.seeds)} entries for {count} prompts")
-        loops, scheduler = (steps.steering(parts), AllAtOnce()) if steps else (parts, parts.scheduler(facts))
-        claim = self._budget.claim(facts.device)
-        engine = Engine(loops, scheduler, parts.lengths, claim, read, Updates(self._tokenizer))
-        self.stats = engine.stats
-        return engine
+    def _core(
+        self, settings: Mapping[str, object], count: int | None = None, steering: Steering | None = None
+    ) -> EngineCore:
+        core = self._parts.engine(settings, count, steering)
+        self.stats = core.stats
+        return core
 
 
-def _bar(engine: Engine, prompts: Iterable[Any], shown: bool) -> AbstractContextManager[None]:
-    total = len(prompts) if isinstance(prompts, Sized) else None
-    return bar(lambda: engine._num_finished, total, lambda: engine.stats, quiet=not shown)
+def assembly_of(decoder: Decoder) -> Assembly:
+    """A decoder's parts, for the tools that report on them."""
+    return decoder._parts
 
 
-def _checked(row: Sequence) -> Sequence:
-    if row.finish_reason == "error":
-        raise ValueError(f"prompt {row.index}: {row.error}")
-    return row
-
-
-def _many(prompts: Iterable[Any]) -> Iterable[Any]:
-    """Iterating over a lone prompt would decode its characters or keys."""
+def many(prompts: Iterable[object]) -> Iterable[object]:
+    """The prompts, unless they are one prompt, whose characters or keys would be decoded."""
     if isinstance(prompts, str | bytes | Mapping | Request):
         raise TypeError(f"prompts must be a list of prompts, not one {type(prompts).__name__}")
     return prompts
+
+
+def _bar(core: EngineCore, prompts: Iterable[object], shown: bool) -> AbstractContextManager[None]:
+    total = len(prompts) if isinstance(prompts, Sized) else None
+    return bar(lambda: max(0, core.num_added - len(core.unfinished)), total, lambda: core.stats, not shown)
+
+
+def _checked(update: Update) -> Update:
+    _check(update.index, update.result.error if update.result else None)
+    return update
+
+
+def _check(index: int, error: str | None) -> None:
+    if error is not None:
+        raise ValueError(f"prompt {index}: {error}")

@@ -3,8 +3,15 @@
 import inspect
 from typing import Any
 
-from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from torch import Tensor, nn
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.generation import BaseStreamer
 
 
 def stock_defaults() -> dict[str, Any]:
@@ -12,20 +19,22 @@ def stock_defaults() -> dict[str, Any]:
     return defaults
 
 
-def stock_processors(model: Any, config: Any, **arguments: Any) -> Any:
+def stock_processors(
+    model: PreTrainedModel, config: GenerationConfig, **arguments: object
+) -> LogitsProcessorList:
     """The list that `generate` builds."""
     return model._get_logits_processor(generation_config=config, **arguments)
 
 
-def set_eos(config: Any, ids: Tensor | None) -> None:
+def set_eos(config: GenerationConfig, ids: Tensor | None) -> None:
     config._eos_token_tensor = ids
 
 
-def pad_id(config: Any) -> int:
+def pad_id(config: GenerationConfig) -> int:
     return 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
 
 
-def calling_streamer() -> Any:
+def calling_streamer() -> BaseStreamer | None:
     """The streamer of the innermost `generate` on the stack, which it keeps from a `custom_generate`."""
     code, frame = inspect.unwrap(GenerationMixin.generate).__code__, inspect.currentframe()
     while frame and frame.f_code is not code:
@@ -33,39 +42,39 @@ def calling_streamer() -> Any:
     return frame.f_locals["streamer"] if frame else None
 
 
-def attention_name(config: Any) -> str | None:
+def attention_name(config: PreTrainedConfig) -> str | None:
     name: str | None = config._attn_implementation
     return name
 
 
-def set_attention(config: Any, name: str | None) -> None:
-    """For this config alone, and not for its parts."""
+def set_attention(config: PreTrainedConfig, name: str | None) -> None:
+    """Names the attention function of this config alone, and not of its parts."""
     config._attn_implementation_internal = name
 
 
-def takes_attention_functions(model: Any) -> bool:
+def takes_attention_functions(model: PreTrainedModel) -> bool:
     return bool(getattr(model, "_supports_attention_backend", False))
 
 
-def experts_name(config: Any) -> str | None:
+def experts_name(config: PreTrainedConfig) -> str | None:
     return getattr(config, "_experts_implementation", None)
 
 
-def experts(model: Any, name: str) -> list[Any]:
+def experts(model: PreTrainedModel, name: str) -> list[nn.Module]:
     """The modules of experts that run under this implementation."""
     found = (part for part in model.modules() if "has_gate" in vars(part))
     return [part for part in found if experts_name(getattr(part, "config", None)) == name]
 
 
-def is_stateful(model: Any) -> bool:
+def is_stateful(model: PreTrainedModel) -> bool:
     return bool(getattr(model, "_is_stateful", False))
 
 
-def has_hub_kernel(module: Any) -> bool:
+def has_hub_kernel(module: nn.Module) -> bool:
     """Whether its `forward` is one that transformers took from the Hub, in place of its own."""
     return "_kernel_repo" in vars(module)
 
 
-def is_idle_hook(hook: Any) -> bool:
-    """`output_hidden_states` and `enable_input_require_grads` leave these. They change no value."""
+def is_idle_hook(hook: object) -> bool:
+    """Whether it changes no value, as those that `output_hidden_states` and input gradients leave behind."""
     return getattr(hook, "__name__", "") in ("output_capturing_hook", "make_inputs_require_grads")

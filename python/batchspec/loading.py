@@ -23,7 +23,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from batchspec.drafters.heads.load import load_head, load_mtp
-from batchspec.model.probe.survey import unwrap
+from batchspec.model.wrappers import unwrap
 
 # Put before a chat template, it turns each message's text into a list of one part.
 _TEXT_AS_PARTS = (

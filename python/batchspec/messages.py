@@ -1,5 +1,6 @@
 """What callers hand to a decoder, and what they get back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,12 @@ class Request:
     def __init__(self, prompt: Any, **settings: Any) -> None:
         self.prompt = prompt
         self.settings = settings
+
+
+def as_request(prompt: object, defaults: Mapping[str, object]) -> Request:
+    """A prompt or `Request` as a request that also has these settings, unless it has its own."""
+    request = prompt if isinstance(prompt, Request) else Request(prompt)
+    return Request(request.prompt, **{**defaults, **request.settings})
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import torch
 
 from batchspec import Engine, Request, UnsupportedModelError
 from batchspec.sampling.sampler import Sampler
-from bench.stand_in import graphs_on_cpu
 from specdec_kernels.cpu import attention
 from tests.decoding.models import draft, oracle, perturbed, prompts, target, tokens
 from tests.decoding.support import (
@@ -27,6 +26,7 @@ from tests.decoding.support import (
     make,
     poison_new_memory,
 )
+from tests.stand_in import graphs_on_cpu
 
 NEW = 10
 STEM = prompts([140], seed=9)[0]
@@ -55,14 +55,18 @@ def alone(family, prompt):
 
 def check_pages(engine):
     """Each page is free, idle or in use, and is counted as often as rows hold it."""
-    for cache in engine._loop.caches:
-        assert set(cache._cached) <= set(engine._scheduler.live)
+    for cache in engine._core._loop.caches:
+        assert set(cache._cached) <= set(engine._core._scheduler.live)
         if not hasattr(cache, "_pool"):
-            assert set(cache._rectangle.places) <= set(engine._scheduler.live)
+            assert set(cache._rectangle.places) <= set(engine._core._scheduler.live)
             continue
-        pool, held = cache._pool, [page for pages in cache._pages.values() for page in pages]
-        assert set(cache._pages) <= set(engine._scheduler.live)
-        assert all(page.users == held.count(page) for page in held)
+        pool, held = cache._pool, [page for pages in cache._table.pages.values() for page in pages]
+        assert set(cache._table.pages) <= set(engine._core._scheduler.live)
+        assert all(page.ref_count == held.count(page) for page in held)
+        for row, pages in cache._table.pages.items():
+            assert not pages or cache._table.numbers([row], len(pages)).tolist() == [
+                [p.number for p in pages]
+            ]
         numbers = [*pool.free, *(page.number for page in (*pool.idle, *set(held)))]
         assert sorted(numbers) == list(range(pool.total))
         listed, stack = set(), [pool.root]
@@ -120,7 +124,7 @@ def test_random_adds_steps_and_aborts(seed, monkeypatch):
             while engine.num_unfinished:
                 step()
             step()
-            assert not engine._scheduler.live
+            assert not engine._core._scheduler.live
 
     for index, answer in enumerate(wanted):
         assert ended[index].finish_reason == ("abort" if index in aborted else "length")

@@ -63,7 +63,7 @@ def run(model, draft=None, prompts=PROMPTS, threads=1, chunk=None, settings=(), 
     def spy(self, rows, logits, draft):
         before = [len(row.tokens) for row in rows]
         accepted = commit(self, rows, logits, draft)
-        for row, length, own in zip(rows, before, logits.get(), strict=True):
+        for row, length, own in zip(rows, before, logits, strict=True):
             seen.setdefault(row.index, []).append(own[: len(row.tokens) - length].cpu().clone())
         return accepted
 

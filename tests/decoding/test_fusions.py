@@ -10,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.ragged import RaggedCache
-from batchspec.model import builder, source
-from batchspec.model.rewrite import merged
+from batchspec.model.model import Model
+from batchspec.model.probe import verdict
+from batchspec.model.rewrite import fusions, merged
 from batchspec.model.rewrite.clone import clone
 from batchspec.model.rewrite.fusions import fuse
-from bench.stand_in import graphs_on_cpu
 from tests.decoding import models
 from tests.decoding.support import PROMPTS, assert_stock, every_layout, make
+from tests.stand_in import graphs_on_cpu
 
 CPU, IDS = torch.device("cpu"), torch.tensor([[5, 9, 3, 7], [4, 4, 8, 6]])
 
@@ -106,7 +107,7 @@ def test_graphs_get_the_kernels_and_only_a_draft_is_merged(layout, monkeypatch):
     monkeypatch.setattr(
         merged._Merged, "__init__", lambda *args: copied.append(args[1][0].weight) or merge(*args)
     )
-    monkeypatch.setattr(builder, "has_fused_kernels", lambda *_: True)  # a CPU then gets their references
+    monkeypatch.setattr(fusions, "has_fused_kernels", lambda *_: True)  # a CPU then gets their references
     right = draft.model.layers[0].mlp.up_proj.weight
     with graphs_on_cpu(), torch.no_grad():
         right.neg_()
@@ -121,12 +122,12 @@ def test_graphs_get_the_kernels_and_only_a_draft_is_merged(layout, monkeypatch):
 
 
 def test_below_sm_80_the_aligned_layout_is_preferred_and_the_ragged_one_can_be_asked_for(monkeypatch):
-    monkeypatch.setattr(source, "is_before_ampere", lambda device: True)
-    opened, original = [], source.Model.open
-    monkeypatch.setattr(source.Model, "open", lambda *args: opened.append(original(*args)) or opened[-1])
+    monkeypatch.setattr(verdict, "is_before_ampere", lambda device: True)
+    opened, original = [], Model.cache
+    monkeypatch.setattr(Model, "cache", lambda *args: opened.append(original(*args)) or opened[-1])
     for layout, kind in [("auto", AlignedCache), ("ragged", RaggedCache)]:
         assert_stock(make(drafter=None, layout=layout), PROMPTS[:1], max_new_tokens=2)
-        assert type(opened[-1][0]) is kind
+        assert type(opened[-1]) is kind
 
 
 @pytest.mark.gpu

@@ -19,11 +19,11 @@ from peft import LoraConfig, get_peft_model
 
 from batchspec import Request, UnsupportedModelError, hf_private
 from batchspec.cache import memory, ragged
-from batchspec.model import builder
-from batchspec.runtime.capture import CAPTURES, CudaCapture, why_not_grouped
-from batchspec.runtime.graphs import Graphs, Step
-from bench.host_work import counting_replays, one_round, steady_round
-from bench.stand_in import StandIn
+from batchspec.model.probe.screen import why_not_grouped
+from batchspec.runtime import eligibility
+from batchspec.runtime.capture import CAPTURES, CudaCapture
+from batchspec.runtime.graphs import Graphs
+from batchspec.runtime.step import Step
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
 from tests.decoding.support import (
     PROMPTS,
@@ -36,6 +36,8 @@ from tests.decoding.support import (
     make,
     poison_new_memory,
 )
+from tests.host_work import counting_replays, decode_round, one_round
+from tests.stand_in import StandIn
 
 pytestmark = pytest.mark.filterwarnings("error:.*without CUDA graphs")
 CPU = torch.device("cpu")
@@ -139,17 +141,17 @@ def test_exact_output_is_the_same_with_graphs_and_without(bench):
 
 @every_layout
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}], ids=bool)
-def test_a_steady_round_issues_few_ops_and_waits_once(bench, layout, settings):
+def test_a_decode_round_issues_few_ops_and_waits_once(bench, layout, settings):
     decoder = bench.make(layout=layout, num_draft_tokens=8, batch_size=4)
-    work = steady_round(decoder, bench.counts, 4, **settings)
-    assert work["ops"] <= 100 and (work["replays"], work["uploads"], work["downloads"]) == (8 + 2, 1, 1)
+    work = decode_round(decoder, bench.counts, 4, **settings)
+    assert work["ops"] <= 100 and (work["replays"], work["downloads"]) == (8 + 2, 1)
 
 
 @every_layout
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}], ids=bool)
 def test_a_round_without_graphs_waits_once_too(bench, layout, settings):
-    work = steady_round(bench.make(layout=layout, cuda_graphs=False), bench.counts, 3, **settings)
-    assert work["ops"] > 100 and (work["replays"], work["uploads"], work["downloads"]) == (0, 1, 1)
+    work = decode_round(bench.make(layout=layout, cuda_graphs=False), bench.counts, 3, **settings)
+    assert work["ops"] > 100 and (work["replays"], work["downloads"]) == (0, 1)
 
 
 @every_layout
@@ -163,7 +165,7 @@ def test_the_round_that_admits_a_row_still_replays_for_the_others(bench, layout)
 
 
 @pytest.mark.parametrize("options", [{}, {"exact": True}], ids=list)
-def test_prompts_replay_in_a_few_sizes_and_the_longest_run_eagerly(bench, options, monkeypatch):
+def test_prompts_replay_in_a_few_sizes_and_the_longest_in_chunks(bench, options, monkeypatch):
     poison_new_memory(monkeypatch)
     monkeypatch.setattr(ragged, "_MOST_PADDED", 128)
     decoder = bench.make(layout="ragged", batch_size=2, **options)
@@ -177,8 +179,8 @@ def test_prompts_replay_in_a_few_sizes_and_the_longest_run_eagerly(bench, option
         assert decoder.stats.num_cached_prompt_tokens == 30
         (graphs,) = decoder._parts._idle[0]._graphs.values()
         for name in ("target's prefill", "draft's prefill"):
-            assert {key[0][0] for key in graphs._owners[name].graphs} <= {64, 128}
-            assert graphs._owners[name].graphs
+            assert {key[0][0] for key in graphs.groups[name].graphs} <= {64, 128}
+            assert graphs.groups[name].graphs
 
 
 def test_experts_that_copy_their_weights_for_each_token_read_prompts_eagerly(bench):
@@ -188,7 +190,7 @@ def test_experts_that_copy_their_weights_for_each_token_read_prompts_eagerly(ben
     decoder = bench.make(experts, None, layout="ragged")
     assert_stock(decoder, prompts([40]), experts, max_new_tokens=3)
     (graphs,) = decoder._parts._idle[0]._graphs.values()
-    assert set(graphs._owners) == {"target", "sampler"}
+    assert set(graphs.groups) == {"target", "sampler"}
 
 
 def test_experts_that_would_change_their_kernel_in_a_capture_are_not_captured(bench, monkeypatch):
@@ -199,7 +201,7 @@ def test_experts_that_would_change_their_kernel_in_a_capture_are_not_captured(be
     if bench.device == "cpu":
         assert bench.make(experts, None)
         on_gpu = partial(SimpleNamespace, is_cuda=True, device=None)
-        monkeypatch.setattr(builder, "why_not_grouped", lambda t: why_not_grouped(on_gpu(dtype=t.dtype)))
+        monkeypatch.setattr(eligibility, "why_not_grouped", lambda t: why_not_grouped(on_gpu(dtype=t.dtype)))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
         assert bench.make(copy.deepcopy(experts).bfloat16(), None)
     with pytest.raises(UnsupportedModelError, match="its experts copy offsets to the host"):
@@ -220,15 +222,15 @@ def test_a_prompt_that_cannot_be_captured_leaves_the_rounds_their_graphs(bench, 
 
 @every_layout
 @pytest.mark.parametrize("drafter", [None, "ngram", "model"])
-def test_a_round_uploads_once_whatever_its_draft_and_its_moves(bench, layout, drafter):
+def test_a_round_waits_once_whatever_its_draft_and_its_moves(bench, layout, drafter):
     decoder = bench.make(drafter=drafter, layout=layout, window=4)
     with decoder.engine(max_new_tokens=20) as engine:
         for prompt in PROMPTS[:4]:
             engine.add(prompt * 2)
-        rounds = [one_round(engine, bench.counts, bench.device) for _ in range(18)]
+        rounds = [one_round(engine, bench.counts) for _ in range(18)]
     assert decoder.stats.kv_bytes_moved or layout == "ragged"
-    steady = [work for work in rounds[1:] if work["replays"] and not work["captures"]]
-    assert {(work["uploads"], work["downloads"]) for work in steady} == {(1, 1)}
+    settled = [work for work in rounds[1:] if work["replays"] and not work["captures"]]
+    assert {work["downloads"] for work in settled} == {1}
 
 
 @every_layout
@@ -293,7 +295,7 @@ def test_what_an_idle_decoder_keeps(bench, layout, large, monkeypatch):
     decoder = bench.make(drafter=None, layout=layout)
 
     def held():
-        return sum(kept[2].nbytes for space in decoder._parts._idle for kept in space._kept.values())
+        return sum(kept.nbytes for space in decoder._parts._idle for kept in space._memory.values())
 
     for _ in range(2):
         assert_stock(decoder, model=target(), max_new_tokens=4)

@@ -72,9 +72,9 @@ def test_finished_rows_stay_within_the_budget():
 def test_the_least_recently_used_page_goes_first_and_never_before_those_after_it():
     pool = pages.Pages()
     pool.extend(3)
-    first = pool.publish(pool.root, pool.take(), (1,) * pages.SIZE)
-    second = pool.publish(first, pool.take(), (2,))
-    other = pool.publish(pool.root, pool.take(), (3,))
+    first = pool.insert(pool.root, pool.take(), (1,) * pages.SIZE)
+    second = pool.insert(first, pool.take(), (2,))
+    other = pool.insert(pool.root, pool.take(), (3,))
     for page in (second, first, other):
         pool.release(page)
     pool.release(pool.use(first))
@@ -122,7 +122,7 @@ def test_finding_a_prefix_compares_few_pages_however_many_there_are(monkeypatch)
     pool, compared, original = pages.Pages(), [], pages.common_length
     pool.extend(2000)
     for text in prompts([30] * 2000):
-        pool.release(pool.publish(pool.root, pool.take(), tuple(text)))
+        pool.release(pool.insert(pool.root, pool.take(), tuple(text)))
     monkeypatch.setattr(pages, "common_length", lambda *pair: compared.append(1) or original(*pair))
     page, length = pool.match(pool.root, (*text[:20], 0))
-    assert (page.tokens, length, len(compared)) == (tuple(text), 20, 2)
+    assert (page.keys, length, len(compared)) == (tuple(text), 20, 2)

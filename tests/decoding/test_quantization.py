@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from batchspec import Decoder
-from batchspec.model.weights import int8 as int8_copy
+from batchspec.model.weights import int8
 from specdec_kernels.cpu import int8 as kernels
 from specdec_kernels.ops.stack import Stack
 from tests.decoding.models import build, draft, prompts, target, tokens
@@ -33,7 +33,7 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(owner, attribute, counted)
 
-    count(int8_copy, "quantize", "quantize")
+    count(int8, "quantize", "quantize")
     count(Stack, "__call__", "stack")
     count(kernels, "linear", "linear")
 

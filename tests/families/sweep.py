@@ -22,10 +22,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from batchspec import Decoder, UnsupportedModelError
-from bench.stand_in import graphs_on_cpu
 from tests.decoding.models import oracle, prompts, tokens
 from tests.decoding.support import Scripted
 from tests.families.tiny import tiny_config
+from tests.stand_in import graphs_on_cpu
 
 WRAPPERS = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe")
 PROMPTS, NEW_TOKENS = prompts((2, 11, 6)), 8

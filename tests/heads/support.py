@@ -7,10 +7,9 @@ from unittest import mock
 import torch
 
 from batchspec import Decoder, load_draft
-from batchspec.cache.queue import now
 from batchspec.drafters.heads.proposer import HeadProposer
-from batchspec.drafters.proposer import Draft
 from batchspec.runtime.capture import CAPTURES
+from batchspec.sampling.draft import Draft
 from batchspec.sampling.sampler import Sampler
 from tests.decoding.models import oracle, prompts, tokens
 
@@ -52,7 +51,6 @@ def recording(answers, logits=True):
     def scripted(proposer, rows, counts):
         seen.clear()
         real = propose(proposer, rows, counts)
-        real = real._replace(tokens=torch.as_tensor(now(real.tokens)))
         script, scores = torch.full_like(real.tokens, -1), iter(torch.cat(seen, 1) if seen else ())
         for i, (row, count) in enumerate(zip(rows, real.counts, strict=True)):
             assert (real.tokens[i, count:] == -1).all()

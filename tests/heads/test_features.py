@@ -9,14 +9,13 @@ import torch
 
 from batchspec import Decoder, UnsupportedModelError
 from batchspec.cache.base import KVCache
-from batchspec.drafters.heads import source
+from batchspec.model.rewrite import fusions
 from batchspec.sampling.noise import derive
-from bench import heads as benchmark
-from bench.stand_in import graphs_on_cpu
 from specdec_kernels import gumbel_argmax
 from tests.decoding.models import oracle, prompts, target, tokens
 from tests.heads import oracles
 from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for, recording
+from tests.stand_in import graphs_on_cpu
 
 
 def pairs(name, *values):
@@ -39,7 +38,7 @@ def test_options(case, options):
 @pytest.mark.filterwarnings("ignore:specdec_kernels")  # a CPU has the fused kernels' references only
 @pairs("layout", ("dflash", "ragged"), ("eagle3", "aligned"), ("mtp", "ragged"))
 def test_graphs(case, layout, monkeypatch):
-    monkeypatch.setattr(source, "has_fused_kernels", lambda *_: layout == "ragged")  # as on a GPU
+    monkeypatch.setattr(fusions, "has_fused_kernels", lambda *_: layout == "ragged")  # as on a GPU
     model = copy.deepcopy(case.target)
     if case.draft == "mtp":
         model.set_experts_implementation("batched_mm")
@@ -48,8 +47,8 @@ def test_graphs(case, layout, monkeypatch):
         decoder = decoder_for(case, layout=layout, cuda_graphs=True)
         assert_drafts_as_oracle(case, decoder, PROMPTS[:3], new_tokens=7, logits=False)
     (graphs,) = decoder._parts._idle[0]._graphs.values()
-    assert graphs._owners["draft"].graphs
-    assert graphs._owners["draft's context"].graphs
+    assert graphs.groups["draft"].graphs
+    assert graphs.groups["draft's context"].graphs
 
 
 def test_the_reference_attention_is_never_captured(tmp_path):
@@ -60,7 +59,7 @@ def test_the_reference_attention_is_never_captured(tmp_path):
         with pytest.raises(UnsupportedModelError, match="cannot serve the draft"):
             decoder_for(case, cuda_graphs=True, **options)
     (graphs,) = decoder._parts._idle[0]._graphs.values()
-    assert set(graphs._owners) == {"target", "sampler"}
+    assert set(graphs.groups) == {"target", "sampler"}
 
 
 @pairs("layout", ("dflash", "ragged"), ("eagle3", "ragged"), ("mtp", "aligned"))
@@ -137,7 +136,7 @@ def test_rows_come_and_go(case):
             if generator.random() < 0.15:
                 engine.abort(generator.randrange(len(rows)))
             results |= {update.index: update.result for update in engine.step() if update.result}
-        proposer = engine._loop.proposer
+        proposer = engine._core._loop.proposer
         pool = proposer.caches[0]._pool
         assert len(pool.free) + len(pool.idle) == pool.total
         assert not getattr(proposer, "_last", None)
@@ -172,11 +171,6 @@ def test_the_target_is_left_as_found_and_may_be_cast(case):
 def test_targets_whose_layers_are_not_llamas(family, tmp_path):
     case = oracles.assistant(tmp_path, target(family))
     assert_drafts_as_oracle(case, decoder_for(case), new_tokens=6)
-
-
-def test_the_benchmark_stays_on_its_script(tmp_path):
-    flags = f"--shape tiny --device cpu --batch 2 --rounds 2 --output {tmp_path}/out.json"
-    assert benchmark.main(flags.split()) == 0
 
 
 @pytest.mark.eager

@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from batchspec import Request
-from batchspec.drafters.proposer import Draft
-from batchspec.runtime.graphs import Eager
-from batchspec.sampling import choice, logprobs
+from batchspec.engine import scoring
+from batchspec.runtime.step import Executor
+from batchspec.sampling import choice
+from batchspec.sampling.draft import Draft
 from batchspec.sampling.noise import derive
 from batchspec.sampling.sampler import Sampler
 from batchspec.sampling.sequence import Sequence
@@ -121,7 +122,7 @@ def test_sampling_takes_under_three_copies_and_no_more_for_a_larger_batch(values
         logits, draft = torch.randn(size, width, 4096).bfloat16(), torch.ones(size, width - 1).long()
         rows = [Sequence(i, [3], 1, 9, warpers=steps, seed=i, logprobs=[], **more) for i in range(size)]
         with Peak(logits) as seen:
-            Sampler(Eager(logits.device)).commit(rows, logits, Draft.of(draft.tolist()))
+            Sampler(Executor(logits.device)).commit(rows, logits, Draft.of(draft.tolist()))
         return seen.nbytes / (4 * 4096)
 
     assert 1 < peak(1) < 3
@@ -234,7 +235,7 @@ def test_top_logprobs_are_the_models_own(layout, settings):
 
 @pytest.mark.parametrize("mode", [MODES[0], MODES[3]], ids=str)
 def test_prompt_logprobs_are_chunked_and_right_when_prefixes_are_shared(mode, monkeypatch):
-    monkeypatch.setattr(logprobs, "_PROMPT_SCORES", 48 * VOCAB)
+    monkeypatch.setattr(scoring, "_MOST_SCORES", 48 * VOCAB)
     (common,), decoder = prompts([70], seed=5), make(**mode)
     texts = [common + prompt for prompt in PROMPTS[:3]] + [[7], common, common + PROMPTS[0]]
     rows = [Request(text, prompt_logprobs=i not in (0, 4)) for i, text in enumerate(texts)]

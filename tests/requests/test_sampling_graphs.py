@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from batchspec import Request
-from bench.host_work import counting_replays, one_round
 from tests.decoding.models import draft, target, tokens
 from tests.decoding.support import PROMPTS, every_layout, make
+from tests.host_work import counting_replays, one_round
 
 pytestmark = pytest.mark.filterwarnings("error:.*without CUDA graphs")
 MIXED = [
@@ -57,7 +57,7 @@ def test_a_mixed_batch_replays_and_equals_each_row_alone(device, layout):
             for row in rows:
                 engine.add(row)
             engine.step()
-            work = one_round(engine, counts, device)
+            work = one_round(engine, counts)
     assert work["replays"] >= 3 and work["ops"] <= 100 and not work["captures"]
     alone = decoder(device, drafts=False, cuda_graphs=False, batch_size=1, **options)
     assert tokens(found) == tokens(alone.generate(rows, **settings))

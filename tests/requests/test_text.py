@@ -22,7 +22,8 @@ def play(words, prompt, answer, draw, stops=(), **fields):
     row.stop_checks = (StopStrings(words, stops, prompt),) if stops else ()
     describe, updates = Updates(words), []
     for token in answer:
-        if not row.commit(token):
+        row.append(token)
+        if not row.settle():
             break
         if draw.random() < 0.5:
             updates.append(describe(row))

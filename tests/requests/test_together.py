@@ -1,16 +1,13 @@
 """Grammars, log-probabilities and callbacks, with graphs and with recurrent state."""
 
-import json
 from collections import Counter
 
 import pytest
 import torch
 
-from bench import structured
-from bench.host_work import counting_replays
-from tests import tiny_chat
 from tests.decoding.models import draft, target, tokens
 from tests.decoding.support import every_layout, left_padded, make
+from tests.host_work import counting_replays
 from tests.requests.test_grammars import LONG, PROMPTS, ROWS, SIZE, WORDS
 
 pytestmark = pytest.mark.filterwarnings("error:.*without CUDA graphs")
@@ -44,12 +41,3 @@ def test_with_graphs(layout):
 
 def test_with_recurrent_state():
     assert_as_plain(make(target("lfm2", **SIZE), draft("lfm2", **SIZE), WORDS))
-
-
-def test_the_benchmark_compares_a_schema_with_free_text(tmp_path):
-    model, output = tiny_chat.save(tmp_path), tmp_path / "out.json"
-    flags = "--draft none --dtype float32 --device cpu --batch-size 2 --max-new-tokens 20"
-    assert structured.main(["--target", model, "--output", str(output), *flags.split()]) == 0
-    cases = json.loads(output.read_text())["cases"]
-    assert cases["free"]["num_draft_tokens"] == 0 < cases["schema"]["num_accepted_draft_tokens"]
-    assert cases["schema"]["tokens_per_second"] > 0

@@ -1,31 +1,17 @@
 """What all caches share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from batchspec.cache.batch import Batch
 from batchspec.cache.memory import Memory
 from batchspec.cache.meter import Meter
-
-STEADY = 16  # the most new tokens of a row in a forward that is padded for replay
-
-
-class Row(Protocol):
-    """What the layers below the engine may know of a request. It is hashable."""
-
-    index: int
-    tokens: list[int]
-    num_prompt_tokens: int
-    max_length: int
-
-    @property
-    def shares_prefix(self) -> bool:
-        """Whether its prompt may be taken from other rows, and so not be fed."""
+from batchspec.cache.row import Row
 
 
 class Limits(Protocol):
@@ -33,49 +19,32 @@ class Limits(Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
     @property
     def vocab_size(self) -> int: ...
+
     @property
     def max_length(self) -> int: ...
 
 
-class Span(NamedTuple):
-    """The tokens that one row brings to a forward, drafts included."""
-
-    row: Row
-    position: int  # of the first, in the row
-    length: int
-    offset: int  # of the first, among all the tokens of the forward
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One forward, planned on the host."""
-
-    spans: list[Span]
-    plan: np.ndarray  # int64: all that the device must be told
-    unpack: Callable[[Tensor, Tensor], Any]  # from the plan on the device and the flat draft to model inputs
-    scored: tuple[int, int]  # the rows, and the positions of each, whose logits are wanted
-    num_logits: int  # those and their padding
-    shape: Hashable = None  # equal for padded batches that differ only in `plan`; None for the others
-    addresses: object = None  # the `Memory.version` that `unpack` points into
-    steady: bool = False  # it is padded, and no row brings more than `STEADY` tokens
-
-
 @dataclass(eq=False)
 class KVCache(ABC):
-    """Between rounds a row's cache trails its tokens by at least one, whose logits the next round needs."""
+    """Plans the forwards that feed rows their uncached tokens. Run each batch before asking for the next.
+
+    Between rounds a row's cache trails its tokens by at least one, whose logits the next round needs.
+    """
 
     model: Limits
     memory: Memory
     meter: Meter
     sharing: bool = False
-    pad: Callable[[int], int] | None = None  # rounds sizes up, so that steady forwards have few shapes
+    bucket: Callable[[int], int] | None = None  # pads decode batches to a few shapes
+
+    # Whether attention keeps a draft's NaN from the tokens before it. If not, the cache holds zeros for it.
+    isolates_drafts = True
 
     def __post_init__(self) -> None:
         self.num_shared_tokens = 0  # that were taken from other rows
-        self.shareable: Callable[[Row], int] = lambda row: row.max_length  # a proposer may lower this
-        self._queue = self.meter.queue  # forwards that read the memory may still wait in it
         self._cached: dict[Row, int] = {}
         self._live: Sequence[Row] = []
         self._spare_tokens = 0
@@ -83,12 +52,23 @@ class KVCache(ABC):
         self._chunk = 512 if self.model.device.type == "cpu" else 2048
 
     @abstractmethod
-    def plan(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Iterator[Batch]:
-        """The forwards that feed each row its uncached tokens, and then those places of the flat draft.
+    def prefill(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> Batch | None:
+        """The next chunk for rows that are behind, or None once `decode` can take what is left.
 
-        Queue each before asking for the next. Only the last is scored: after a row's last token, or with
-        `every_position` from its last own token on. Logits past a row's draft are arbitrary.
+        `shareable` limits how many of a row's first tokens may be taken from other rows.
         """
+
+    @abstractmethod
+    def decode(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Batch:
+        """Feeds each row its uncached tokens, and then those places of the flat draft.
+
+        It scores the last of them, or with `every_position` all from the row's own last token on. Logits
+        past a row's draft are arbitrary.
+        """
+
+    @abstractmethod
+    def extend(self, counts: Mapping[Row, int]) -> Batch:
+        """Feeds each row so many tokens of its backlog, and scores them all."""
 
     @property
     @abstractmethod
@@ -99,9 +79,13 @@ class KVCache(ABC):
     def bytes_needed(self, rows: Sequence[Row]) -> int:
         """The memory that these rows take together at their full length."""
 
+    @abstractmethod
+    def is_behind(self, rows: Sequence[Row]) -> bool:
+        """Whether the rows lack more tokens than a decode batch is meant for."""
+
     @property
     def packs_tightly(self) -> bool:
-        """Whether forwards have no padding. Then the end of a prefill shares the scored forward."""
+        """Whether forwards have no padding. Then the end of a prefill shares the forward of `decode`."""
         return False
 
     @property
@@ -115,30 +99,30 @@ class KVCache(ABC):
     def num_cached(self, row: Row) -> int:
         return self._cached.get(row, 0)
 
+    def timing_prefill(self, rows: Sequence[Row]) -> AbstractContextManager[None]:
+        """Counts the time inside as prefill, if the rows have prompts to read."""
+        return self.meter.stage("prefill") if self.is_behind(rows) else nullcontext()
+
     def limit(self, rows: Sequence[Row], counts: list[int]) -> list[int]:
         """The counts of draft tokens, cut to what one forward of these rows can take."""
         room = (self.model.max_length - 1 - len(row.tokens) for row in rows)
         return [max(0, min(pair)) for pair in zip(counts, room, strict=True)]
 
     def roll_back(self, rows: Sequence[Row]) -> None:
-        """Forget the rejected drafts. What is left equals a row's tokens, since the accepted drafts do."""
+        """Forgets the rejected drafts. What is left equals a row's tokens, since the accepted drafts do."""
         for row in rows:
             if row in self._cached:
                 self._cached[row] = min(self._cached[row], len(row.tokens) - 1)
 
     def reserve(self, rows: Sequence[Row], spare_tokens: int = 0) -> None:
-        """Learn which rows are live, and how far the cache may grow beyond their needs, counted from zero."""
+        """Learns which rows are live, and to how many tokens the cache may grow beyond their needs."""
         self._live, self._spare_tokens = rows, spare_tokens
-        self.memory.follow_stream()
 
     def release(self, row: Row) -> None:
         self._cached.pop(row, None)
 
-    def close(self) -> None:
-        self.memory.close()
-
     def _may_reuse(self, last: int, needed: int) -> bool:
-        """Whether to make room for the tokens that the graphs know, now that the live rows need these.
+        """Whether to allocate the `last` call's tokens again, which its graphs know, for `needed` tokens.
 
         The spare tokens are half of the room. Other calls keep a quarter, unless these rows need it.
         """
@@ -150,36 +134,15 @@ class KVCache(ABC):
         return max(0, len(row.tokens) - 1 - self._cached.get(row, 0))
 
     def _feed(self, row: Row, draft: range) -> list[int]:
-        """Draft tokens may be on the device, so the host names them by their place: see `resolve`."""
+        """The row's uncached tokens and then its draft's, which are named by their place: see `resolve`."""
         if (fed := self._cached.get(row, 0) - len(row.tokens)) >= 0:
             return [*range(~(draft.start + fed), ~draft.stop, -1)]
         return [*self._next_tokens(row, -fed), *range(~draft.start, ~draft.stop, -1)]
 
     def _next_tokens(self, row: Row, count: int) -> list[int]:
-        """Only a draft model can meet a token that it does not know, and any stand-in will do for it."""
+        """The row's first uncached tokens, with 0 for any that a draft model's vocabulary lacks."""
         first, size = self.num_cached(row), self.model.vocab_size
         return [token if token < size else 0 for token in row.tokens[first : first + count]]
 
     def _full_length(self, row: Row) -> int:
         return min(row.max_length, self.model.max_length) - 1
-
-
-def resolve(ids: Tensor, draft: Tensor, vocab_size: int) -> Tensor:
-    """Replace each negative id `~i` by the draft's i-th token, clamped to the vocabulary."""
-    if not len(draft):
-        return ids
-    return torch.where(ids < 0, draft.take((~ids).clamp_(min=0)), ids).clamp_(0, vocab_size - 1)
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-def padded_size(size: int, per_octave: int = 2) -> int:
-    step = max(1, power_of_two(size) // (2 * per_octave))
-    return -(-size // step) * step
-
-
-def few_sizes(tokens: int) -> int:
-    """For packed forwards under graphs. Padding is nearly free on a GPU."""
-    return max(8, padded_size(tokens))

@@ -5,49 +5,53 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
 
 import torch
 
-from batchspec.cache.queue import Queue
 from batchspec.stats import Stats
+
+Stages = tuple[str, ...]  # the outermost first
 
 
 class Meter:
-    """Times nested stages of a queue's work. On a GPU it records events, so that it never waits mid-round."""
+    """Times nested stages of a round. On a GPU it records events, so that it never waits mid-round."""
 
-    def __init__(self, device: torch.device, queue: Queue, stats: Stats) -> None:
-        self.queue, self.stats = queue, stats
+    def __init__(self, device: torch.device, stats: Stats) -> None:
+        self.stats = stats
         self._gpu = device if device.type == "cuda" else None
-        self._open: tuple[str, ...] = ()
-        self._marks: list[tuple[tuple[str, ...], Any]] = []
+        self._open: Stages = ()
+        self._marks: list[Stages] = []  # what was open from each moment on
+        self._times: list[float] = []
+        self._events: list[torch.cuda.Event] = []  # which serve every round
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self._open += (name,)
-        self.queue.put(self._mark, self._open)
+        self._mark((*self._open, name))
         yield
-        self._open = self._open[:-1]
-        self.queue.put(self._mark, self._open)
+        self._mark(self._open[:-1])
 
-    def end_round(self) -> dict[tuple[str, ...], float]:
-        """Credit each interval to its innermost stage, and return the round's seconds by nested stage."""
+    def end_round(self) -> dict[Stages, float]:
+        """Credits each interval to its innermost stage, and returns the round's seconds by nested stage."""
         if self._gpu:
-            self._marks[-1][1].synchronize()
-        totals: dict[tuple[str, ...], float] = defaultdict(float)
-        for (stages, begin), (_, end) in pairwise(self._marks):
+            (events := self._events[: len(self._marks)])[-1].synchronize()
+            intervals = [begin.elapsed_time(end) / 1000 for begin, end in pairwise(events)]
+        else:
+            intervals = [end - begin for begin, end in pairwise(self._times)]
+        totals: dict[Stages, float] = defaultdict(float)
+        for stages, seconds in zip(self._marks, intervals, strict=False):
             if stages:
-                seconds = begin.elapsed_time(end) / 1000 if self._gpu else end - begin
                 self.stats.stage_seconds[stages[-1]] += seconds
                 for depth in range(len(stages)):
                     totals[stages[: depth + 1]] += seconds
-        self._marks.clear()
+        self._marks, self._times = [], []
         return totals
 
-    def _mark(self, stages: tuple[str, ...]) -> None:
+    def _mark(self, stages: Stages) -> None:
         if self._gpu:
-            event = torch.cuda.Event(enable_timing=True)
-            event.record(torch.cuda.current_stream(self._gpu))
-            self._marks.append((stages, event))
+            if len(self._events) == len(self._marks):
+                self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[len(self._marks)].record(torch.cuda.current_stream(self._gpu))
         else:
-            self._marks.append((stages, time.perf_counter()))
+            self._times.append(time.perf_counter())
+        self._open = stages
+        self._marks.append(stages)

@@ -2,20 +2,26 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from operator import add
-from weakref import WeakKeyDictionary
 
-from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span, power_of_two
+import numpy as np
+
+from batchspec.cache.base import KVCache
+from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch, Span
+from batchspec.cache.buckets import power_of_two
+from batchspec.cache.demand import Demand
 from batchspec.cache.memory import Heads
 from batchspec.cache.packing import Shape
-from batchspec.cache.pages import SIZE, Page, Pages, common_length
+from batchspec.cache.page_table import PageTable
+from batchspec.cache.pages import SIZE, Keys, Page, Pages, common_length, pages_for
+from batchspec.cache.row import Row, prefix_keys
 
 _WORTH_SHARING = 8  # tokens. Fewer, such as a lone BOS, cost less to feed than to look for or wait for.
-_MOST_PADDED = 1024  # tokens of a prefill. Past that, its arithmetic hides the host's work.
+_MOST_PADDED = 1024  # tokens of a prefill that is replayed. Each size keeps its activations for good.
+_IDLE_PAGES = 16  # that finished rows may always add to the pool, beside as many as the live rows need
 
 
 @dataclass(eq=False)
@@ -25,11 +31,13 @@ class RaggedCache(KVCache):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._pool = Pages()
+        if self.pads_prompts:
+            self._chunk = min(self._chunk, _MOST_PADDED)
+        self._pool, self._table = Pages(), PageTable()
         self._pool.extend(self.memory.size[0])
-        self._pages: dict[Row, list[Page]] = defaultdict(list)
-        self._published: dict[Row, int] = defaultdict(int)  # the tokens that other rows can find
-        self._prefixes: WeakKeyDictionary[Row, list[int]] = WeakKeyDictionary()
+        self._inserted: dict[Row, int] = defaultdict(int)  # the tokens that other rows can find
+        self._demand = Demand()
+        self._missed = 0  # pages that were fed again because the pool had dropped them
 
     @functools.cached_property
     def token_bytes(self) -> int:
@@ -37,22 +45,25 @@ class RaggedCache(KVCache):
 
     @property
     def packs_tightly(self) -> bool:
-        return not self.pad
+        return not self.bucket
 
     def bytes_needed(self, rows: Sequence[Row]) -> int:
         return self._pages_needed(rows) * SIZE * self.token_bytes
 
-    def plan(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Iterator[Batch]:
-        behind = sum(map(self._backlog, rows)) > len(rows)
-        with self.meter.stage("prefill") if behind else nullcontext():
-            while behind and (chunk := self._next_chunk(rows)):
-                yield self.batch({row: self._next_tokens(row, count) for row, count in chunk.items()})
-                for row in chunk:
-                    self._publish(row)
-            if not self.pad:  # the rest of the prompts shares this forward
-                yield self._scored(rows, drafts, every_position)
-        if self.pad:
-            yield self._scored(rows, drafts, every_position)
+    def prefill(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> Batch | None:
+        if not (chunk := self._next_chunk(rows, shareable)):
+            return None
+        batch = self.batch({row: self._next_tokens(row, count) for row, count in chunk.items()})
+        for row in chunk:  # no row can look for them before this batch has run
+            self._insert_prefix(row)
+        return batch
+
+    def decode(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Batch:
+        feeds = {row: self._feed(row, draft) for row, draft in zip(rows, drafts, strict=True)}
+        return self.batch(feeds, [len(draft) + 1 if every_position else 1 for draft in drafts])
+
+    def extend(self, counts: Mapping[Row, int]) -> Batch:
+        return self.batch({row: self._next_tokens(row, n) for row, n in counts.items()}, [*counts.values()])
 
     def batch(self, feeds: dict[Row, list[int]], wanted: Sequence[int] = ()) -> Batch:
         """One forward that appends the feeds, and scores the last `wanted[i]` tokens of each."""
@@ -60,143 +71,151 @@ class RaggedCache(KVCache):
         lengths, offsets = dict(zip(feeds, map(add, starts, counts), strict=True)), [0, *accumulate(counts)]
         self._allocate(lengths)
         self._cached |= lengths
-        pages = [self._pages[row] for row in feeds]
         width, ends = max(wanted, default=0), zip(offsets[1:], wanted, strict=False)
-        picks = [end - (n - j if j < n else 1) for end, n in ends for j in range(width)]
-        picks = picks or [offsets[-1] - 1]  # something to check a graph by
+        indices = [end - (n - j if j < n else 1) for end, n in ends for j in range(width)]
+        indices = indices or [offsets[-1] - 1]  # something to check a graph by
+        pages = self._table.numbers(feeds, pages_for(max(lengths.values())))
 
-        shape = Shape(offsets[-1], len(picks), len(feeds), max(map(len, pages)), max(counts))
-        steady = bool(self.pad) and shape.longest <= STEADY
-        padded = steady or (self.pads_prompts and not wanted and shape.tokens <= _MOST_PADDED)
-        # Constant bounds stay out of a compiler's guards.
-        used = (0, 0) if padded else (shape.tokens, self._pool.total)
-        if padded:
-            assert self.pad
-            shape = shape.steady(self.pad) if steady else shape.prompt()
-        spans, tensors = list(map(Span, feeds, starts, counts, offsets)), self.memory.tensors
+        shape = Shape(offsets[-1], len(indices), len(feeds), pages.shape[1], max(counts))
+        is_decode = bool(self.bucket) and shape.longest <= MAX_DECODE_TOKENS
+        padded = is_decode or (self.pads_prompts and not wanted)
+        used = (0, 0) if padded else (shape.tokens, self._pool.total)  # constants stay out of Dynamo's guards
+        if self.bucket and padded:
+            shape = shape.for_decode(self.bucket) if is_decode else shape.for_prefill()
         return Batch(
-            spans,
-            shape.pack([*chain(*feeds.values())], picks, offsets, starts, pages),
-            functools.partial(shape.unpack, self.model.vocab_size, tensors, used),
+            list(map(Span, feeds, starts, counts, offsets)),
+            shape.pack([*chain(*feeds.values())], indices, np.array([offsets[:-1], counts, starts]), pages),
+            functools.partial(shape.unpack, self.model.vocab_size, self.memory.tensors, used, is_decode),
             (len(wanted), width),
-            shape.picks,
+            shape.logits,
             shape if padded else None,
-            self.memory.version,
-            steady,
+            self.memory.addresses,
+            is_decode,
         )
 
     def roll_back(self, rows: Sequence[Row]) -> None:
         super().roll_back(rows)
         for row in rows:
-            if _gains(self._published.get(row, 0), self.num_cached(row)):
-                self._publish(row)
+            if _is_worth_sharing(self._inserted.get(row, 0), self.num_cached(row)):
+                self._insert_prefix(row)
 
     def release(self, row: Row) -> None:
         if self.num_cached(row) >= _WORTH_SHARING:
-            self._publish(row)
+            self._insert_prefix(row)
         super().release(row)
-        self._published.pop(row, None)
-        for page in reversed(self._pages.pop(row, ())):
+        self._inserted.pop(row, None)
+        self._demand.forget(row)
+        for page in reversed(self._table.remove(row)):
             self._pool.release(page)
 
-    def adopt(self, row: Row) -> None:
-        """Take as much of the row's backlog as there is from other rows' pages."""
-        if not (self.sharing and row.shares_prefix):
+    def match_prefix(self, row: Row, most: int) -> None:
+        """Takes as much of the row's backlog as there is from other rows' pages, up to position `most`."""
+        if not self._shares(row):
             return
-        pages, most = self._pages[row], min(len(row.tokens) - 1, self.shareable(row))
+        pages, most = self._table.of(row), min(len(row.tokens) - 1, most)
         while (cached := self.num_cached(row)) < most:
-            self._publish(row)
+            self._insert_prefix(row)
             index = cached // SIZE
-            source, length = self._pool.match(*self._page_key(row, index, most))
+            parent, keys = self._page_key(row, index, most)
+            source, length = self._pool.match(parent, keys)
+            if length < SIZE and self._pool.recall(keys):
+                self._missed += pages_for(most) - index
             if index * SIZE + length < max(cached + 1, _WORTH_SHARING):
                 return
             if length == SIZE:
                 self._pool.use(source)
-                while len(pages) > index:
-                    self._pool.release(pages.pop())
-                pages.append(source)
-                self._published[row] = (index + 1) * SIZE
+                for own in pages[index : index + 1]:
+                    self._pool.release(own)
+                self._table.put(row, index, source)
+                self._inserted[row] = (index + 1) * SIZE
             else:  # the row will write to this page. If the source is evicted for it, they are one.
                 self._pool.release(self._pool.use(source))  # as recently used
                 self._allocate({row: index * SIZE + length})
-                if (number := pages[index].number) != source.number:
-                    self._queue.put(self._copy_page, source.number, number, length)
+                for tensor in self.memory.tensors if pages[index].number != source.number else ():
+                    tensor[pages[index].number, :, :length] = tensor[source.number, :, :length]
             self._cached[row] = index * SIZE + length
             self.num_shared_tokens += self._cached[row] - cached
 
-    def _copy_page(self, source: int, number: int, length: int) -> None:
-        for tensor in self.memory.tensors:
-            tensor[number, :, :length] = tensor[source, :, :length]
+    def is_behind(self, rows: Sequence[Row]) -> bool:
+        return sum(map(self._backlog, rows)) > len(rows)
 
-    def _scored(self, rows: Sequence[Row], drafts: list[range], every_position: bool) -> Batch:
-        feeds = {row: self._feed(row, draft) for row, draft in zip(rows, drafts, strict=True)}
-        return self.batch(feeds, [len(draft) + 1 if every_position else 1 for draft in drafts])
-
-    def _next_chunk(self, rows: Sequence[Row]) -> dict[Row, int]:
-        """How many tokens each row prefills next. Empty once the rest can join the scored forward."""
+    def _next_chunk(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> dict[Row, int]:
+        """How many tokens each row prefills next. Empty once the rest can join the forward of `decode`."""
         chunk: dict[Row, int] = {}
-        leaders: dict[Page, list[tuple[int, ...]]] = defaultdict(list)
+        leaders: dict[Page, list[Keys]] = defaultdict(list)
         for row in rows:
             if self._backlog(row) > 1 and (room := self._chunk - sum(chunk.values())):
-                self.adopt(row)
+                self.match_prefix(row, shareable.get(row, row.max_length))
                 if self._backlog(row) and not self._waits(row, leaders):
                     chunk[row] = min(self._backlog(row), room)
         left = [self._backlog(row) - chunk.get(row, 0) for row in rows]
-        # Padding is for steady forwards, which a prompt would push off their graph.
-        needed = max(left) > 1 or (self.pad and max(chunk.values(), default=0) > 1)
+        # A prompt would push a padded decode batch off its graph.
+        needed = max(left) > 1 or (self.bucket and max(chunk.values(), default=0) > 1)
         return chunk if needed else {}
 
-    def _waits(self, row: Row, leaders: dict[Page, list[tuple[int, ...]]]) -> bool:
+    def _waits(self, row: Row, leaders: dict[Page, list[Keys]]) -> bool:
         """Whether a row that is already in this forward is about to compute what this one needs."""
-        if not (self.sharing and row.shares_prefix):
+        if not self._shares(row):
             return False
         index, start = divmod(self.num_cached(row), SIZE)
-        parent, tokens = self._page_key(row, index, len(row.tokens) - 1)
-        if any(_gains(start, common_length(tokens, theirs)) for theirs in leaders[parent]):
+        parent, keys = self._page_key(row, index, len(row.tokens) - 1)
+        if any(_is_worth_sharing(start, common_length(keys, theirs)) for theirs in leaders[parent]):
             return True
-        leaders[parent].append(tokens)
+        leaders[parent].append(keys)
         return False
 
-    def _publish(self, row: Row) -> None:
-        """A row's last token is left out, since until a rollback a rejected draft may lie in its place."""
-        known = min(self.num_cached(row), len(row.tokens) - 1)
-        if self.sharing and known > self._published[row]:
-            pages = self._pages[row]
-            for index in range(self._published[row] // SIZE, _pages_for(known)):
-                parent, tokens = self._page_key(row, index, known)
-                pages[index] = self._pool.publish(parent, pages[index], tokens)
-            self._published[row] = known
+    def _shares(self, row: Row) -> bool:
+        return self.sharing and row.shares_prefix
 
-    def _page_key(self, row: Row, index: int, end: int) -> tuple[Page, tuple[int, ...]]:
-        parent = self._pages[row][index - 1] if index else self._pool.root
-        return parent, tuple(row.tokens[index * SIZE : min((index + 1) * SIZE, end)])
+    def _insert_prefix(self, row: Row) -> None:
+        """Lets other rows find the cached tokens, but for the last: a rejected draft may lie in its place."""
+        known = min(self.num_cached(row), len(row.tokens) - 1)
+        if self.sharing and known > self._inserted[row]:
+            pages = self._table.of(row)
+            for index in range(self._inserted[row] // SIZE, pages_for(known)):
+                parent, keys = self._page_key(row, index, known)
+                if (page := self._pool.insert(parent, pages[index], keys)) is not pages[index]:
+                    self._table.put(row, index, page)
+            self._inserted[row] = known
+
+    def _page_key(self, row: Row, index: int, end: int) -> tuple[Page, Keys]:
+        parent = self._table.of(row)[index - 1] if index else self._pool.root
+        return parent, prefix_keys(row, index * SIZE, min((index + 1) * SIZE, end))
 
     def _allocate(self, lengths: dict[Row, int]) -> None:
-        pages = self._pages
-        lacking = {
-            row: _pages_for(n) - len(pages[row]) for row, n in lengths.items() if n > SIZE * len(pages[row])
-        }
-        if (short := sum(lacking.values()) - len(self._pool.free)) > 0:
+        """Gives the rows the pages that these lengths need."""
+        lacking = [
+            (row, index)
+            for row, length in lengths.items()
+            if length > SIZE * (held := len(self._table.of(row)))
+            for index in range(held, pages_for(length))
+        ]
+        if (short := len(lacking) - len(self._pool.free)) > 0:
             self._grow(short)
-        for row, count in lacking.items():
-            pages[row] += [self._pool.take() for _ in range(count)]
+        for row, index in lacking:
+            self._table.put(row, index, self._pool.take())
 
     def _grow(self, short: int) -> None:
-        """Live rows get what they need. Idle pages are kept only while there is memory to spare."""
+        """Makes the pool hold `short` more pages for live rows, by growing it or at the cost of idle pages.
+
+        It grows for idle pages only while there is memory to spare, and as far as rows have missed them.
+        """
         held, idle, spare = self._pool.total, len(self._pool.idle), self._spare_tokens // SIZE
-        if short <= idle and held * (2 if self.pad else 1) >= spare:  # a few more are not worth the graphs
-            return
         needed, last = self._pages_needed(self._live), self.memory.last_size[0]
-        if self.pad and not held and self._may_reuse(last * SIZE, needed * SIZE):
+        useful = min(spare, 2 * needed + _IDLE_PAGES + self._missed)
+        if (
+            short <= idle and held * (2 if self.bucket else 1) >= useful
+        ):  # a few more are not worth the graphs
+            return
+        if self.bucket and not held and self._may_reuse(last * SIZE, needed * SIZE):
             total = last
-        elif self.pad:  # each growth costs the graphs, and a compiler treats sizes 0 and 1 apart
+        elif self.bucket:  # each growth costs the graphs, and a compiler treats sizes 0 and 1 apart
             ample = max(power_of_two(2 * needed), 4 * held, last)
             total = max(needed, min(ample, spare), 2)
         else:
-            total = min(2 * (held + short), max(needed, min(needed + 2 * idle, spare)))
+            total = min(2 * (held + short), max(needed, min(needed + 2 * idle, useful)))
         if (total := max(total, held + short - idle)) <= held:
             return
-        self._queue.flush()
         if held:
             self.memory.add_rows(self.heads, total)
         else:
@@ -204,22 +223,9 @@ class RaggedCache(KVCache):
         self._pool.extend(total)
 
     def _pages_needed(self, rows: Sequence[Row]) -> int:
-        """Whole pages of a common prompt count once. A hash will do here, since it picks no content."""
-        prefixes = []
-        for row in rows:
-            if self.sharing and row.shares_prefix:
-                if row not in self._prefixes:
-                    ends = range(SIZE, min(row.num_prompt_tokens, self._full_length(row)), SIZE)
-                    parts = (tuple(row.tokens[end - SIZE : end]) for end in ends)
-                    self._prefixes[row] = list(accumulate(parts, lambda *pair: hash(pair), initial=0))[1:]
-                prefixes += self._prefixes[row]
-        return sum(_pages_for(self._full_length(row)) for row in rows) - len(prefixes) + len(set(prefixes))
+        return self._demand.pages(rows, lambda row: (self._full_length(row), self._shares(row)))
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // SIZE)
-
-
-def _gains(length: int, longer: int) -> bool:
-    """Whether the step is worth sharing. One that completes a page always is: the budget counts on it."""
+def _is_worth_sharing(length: int, longer: int) -> bool:
+    """Whether the step between is. One that completes a page always is: the budget counts on it."""
     return longer - length >= _WORTH_SHARING or longer // SIZE > length // SIZE

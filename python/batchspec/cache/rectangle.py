@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.cache.base import Row
 from batchspec.cache.memory import Heads, Memory
-from batchspec.cache.meter import Meter
+from batchspec.cache.row import Row
+from batchspec.stats import Stats
 from specdec_kernels import gather_rows, realign
+from specdec_kernels.transfer import upload
 
 
 @dataclass
@@ -31,18 +32,15 @@ class Window(NamedTuple):
 
 
 class Rectangle:
-    """`[slots, H, columns, D]` buffers. All layers of one D, dtype and device lie side by side along H.
-
-    Places change at once, and the bytes follow in the queue.
-    """
+    """`[slots, H, columns, D]` buffers. All layers of one D, dtype and device lie side by side along H."""
 
     def __init__(
-        self, heads: Sequence[Heads], memory: Memory, cached: dict[Row, int], backend: str, meter: Meter
+        self, heads: Sequence[Heads], memory: Memory, cached: dict[Row, int], backend: str, stats: Stats
     ) -> None:
         self.places: dict[Row, _Place] = {}
         self.token_bytes = sum(part.token_bytes for part in heads)
         self._memory, self._cached, self._backend = memory, cached, backend
-        self._queue, self._stats = meter.queue, meter.stats
+        self._stats = stats
         counts: dict[Heads, int] = defaultdict(int)
         self._shares: list[tuple[int, slice]] = []  # each layer's buffer and heads
         for part in heads:
@@ -55,7 +53,6 @@ class Rectangle:
         self._clean: tuple[range, range, int] | None = None  # a fixed window, and where its zeros begin
 
     def resize(self, slots: int, columns: int) -> None:
-        self._queue.flush()
         old = self._memory.tensors
         self._memory.allocate(self._kinds, slots, columns)
         for slot, (row, place) in enumerate(self.places.items()):
@@ -64,14 +61,14 @@ class Rectangle:
         self._padded, self._clean = set(), None
 
     def duplicate(self, source: Row, row: Row, length: int) -> None:
-        """Start a new row with the first tokens of another."""
+        """Starts a new row with the first tokens of another."""
         self._place([row])
         self.places[row].start = self.places[source].start
         self._copy(self._memory.tensors, self.places[source], self.places[row], length)
         self._cached[row], self._clean = length, None
 
     def arrange(self, rows: list[Row], room: int) -> Window:
-        """Put the rows side by side, with their ends in one column and `room` free columns after it."""
+        """Puts the rows side by side, with their ends in one column and `room` free columns after it."""
         self._place(rows)
         chosen, count = {self.places[row].slot for row in rows}, self._memory.size[0]
         blocks = (range(first, first + len(rows)) for first in range(count - len(rows) + 1))
@@ -95,7 +92,7 @@ class Rectangle:
             self._padded = set()
         window = self._align(corner[0], room, columns, from_edge=True)
         for buffer in self._memory.tensors if window.end + room < reach else ():
-            self._queue.put(Tensor.zero_, buffer[:slots, :, window.end + room : reach])
+            buffer[:slots, :, window.end + room : reach].zero_()
         self._clean = (*corner, window.end + room)
         return window._replace(columns=corner[1])
 
@@ -106,8 +103,8 @@ class Rectangle:
         return [seen[buffer][:, heads] for buffer, heads in self._shares]
 
     def _align(self, slots: range, room: int, limit: int, from_edge: bool) -> Window:
-        owners = {place.slot: row for row, place in self.places.items()}
-        rows = [owners.get(slot) for slot in slots]
+        by_slot = {place.slot: row for row, place in self.places.items()}
+        rows = [by_slot.get(slot) for slot in slots]
         lengths = np.array([self._cached.get(row, 0) if row else 0 for row in rows])
         ends = np.array([self.places[row].start if row else 0 for row in rows]) + lengths
         width = int(lengths.max())
@@ -122,18 +119,14 @@ class Rectangle:
         moving = int(lengths.sum()) - staying
         if self._kinds and (moving or (lengths.min() < width and not self._padded >= present)):
             kv = [buffer[slots.start : slots.stop, :, : max(end, *ends)] for buffer in self._memory.tensors]
-            edges = self._queue.send(np.stack([ends - lengths, ends])[..., None], kv[0].device)
-            self._queue.put(self._shift, kv, edges, width, end - width)
+            edges = upload(torch.from_numpy(np.stack([ends - lengths, ends])[..., None]), kv[0].device)
+            begun, ended = torch.arange(kv[0].shape[2], device=edges.device) >= edges
+            realign(kv, begun ^ ended, self._backend, width=width, start=end - width)
             self._stats.kv_bytes_moved += moving * self.token_bytes
         self._padded = present
         for row in present:
             self.places[row].start = end - self._cached.get(row, 0)
         return Window(slots, range(end - width, end + room), end, rows)
-
-    def _shift(self, kv: list[Tensor], edges: Tensor, width: int, start: int) -> None:
-        """`edges` is `[2, B, 1]`: the columns where each row begins and ends."""
-        begun, ended = torch.arange(kv[0].shape[2], device=edges.device) >= edges
-        realign(kv, begun ^ ended, self._backend, width=width, start=start)
 
     def _place(self, rows: list[Row]) -> None:
         taken = {place.slot for place in self.places.values()}
@@ -141,12 +134,12 @@ class Rectangle:
         self.places |= {row: _Place(next(free)) for row in rows if row not in self.places}
 
     def _gather(self, chosen: set[int], block: range) -> None:
-        """Bring the chosen slots into the block, with the fewest swaps."""
-        owners = {place.slot: row for row, place in self.places.items()}
+        """Brings the chosen slots into the block, with the fewest swaps."""
+        by_slot = {place.slot: row for row, place in self.places.items()}
         index, spans = list(range(self._memory.size[0])), []
         for pair in zip(sorted(chosen - set(block)), sorted(set(block) - chosen), strict=False):
             for source, destination in (pair, pair[::-1]):
-                if row := owners.get(source):
+                if row := by_slot.get(source):
                     place, length = self.places[row], self._cached.get(row, 0)
                     place.slot = destination
                     self._padded.discard(row)
@@ -156,11 +149,11 @@ class Rectangle:
         if spans:
             columns = slice(min(spans), max(spans))
             kv = [buffer[:, :, columns] for buffer in self._memory.tensors]
-            self._queue.put(gather_rows, kv, index, self._backend)
+            gather_rows(kv, index, self._backend)
             self._stats.kv_bytes_moved += len(spans) // 2 * (max(spans) - min(spans)) * self.token_bytes
 
     def _copy(self, buffers: list[Tensor], source: _Place, place: _Place, length: int) -> None:
         for old, new in zip(buffers, self._memory.tensors, strict=False):
             tokens = old[source.slot, :, source.start : source.start + length]
-            self._queue.put(Tensor.copy_, new[place.slot, :, place.start : place.start + length], tokens)
+            new[place.slot, :, place.start : place.start + length] = tokens
         self._stats.kv_bytes_moved += length * self.token_bytes

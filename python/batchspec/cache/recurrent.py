@@ -5,18 +5,20 @@ A row has one state, which no draft ever changes, and a short journal of what it
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.cache.addresses import Block
 from batchspec.cache.aligned import AlignedCache
-from batchspec.cache.base import STEADY, Batch, KVCache, Row, Span
+from batchspec.cache.base import KVCache
+from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch, Inputs, Span, States
+from batchspec.cache.memory import Block
 from batchspec.cache.ragged import RaggedCache
+from batchspec.cache.row import Row
 from specdec_kernels.ops.state import StateBatch, StateRow, roll_back_state
 
 
@@ -44,16 +46,7 @@ class State(NamedTuple):
 def journal_depth(states: Sequence[State]) -> int:
     """The longest draft with which a row takes at most three times what transformers keeps of it."""
     own = sum(state.nbytes(state.is_convolution) for state in states)  # which has one more input
-    return max(n for n in range(STEADY + 1) if sum(state.nbytes(n) for state in states) <= 3 * own)
-
-
-class Stateful(NamedTuple):
-    """The inputs of a forward with state."""
-
-    inputs: Any  # those of the layout
-    batch: StateBatch
-    prompts: Tensor  # for each row of the batch, how many of its new tokens belong to its prompt
-    layers: list[tuple[Tensor, Tensor]]  # each state and its journal, in calling order
+    return max(n for n in range(MAX_DECODE_TOKENS + 1) if sum(state.nbytes(n) for state in states) <= 3 * own)
 
 
 @dataclass(eq=False)
@@ -77,7 +70,7 @@ class RecurrentCache(KVCache):
         return super().bytes_needed(rows) + len(rows) * self._row_bytes  # type: ignore[safe-super]
 
     def bytes_taken(self, rows: Sequence[Row]) -> int:
-        """Neither part can use the other's idle memory."""
+        """Counts states and keys apart, since neither can use the other's idle memory."""
         held = self._capacity * self._row_bytes
         needed = len(rows) * self._row_bytes
         return max(self.bytes_needed(rows) - needed, self.nbytes - held) + max(needed, held)
@@ -94,8 +87,15 @@ class RecurrentCache(KVCache):
     def limit(self, rows: Sequence[Row], counts: list[int]) -> list[int]:
         return super().limit(rows, [min(count, self._depth) for count in counts])
 
-    def plan(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Iterator[Batch]:
-        return map(self._with_state, super().plan(rows, drafts, every_position))  # type: ignore[safe-super]
+    def prefill(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> Batch | None:
+        batch = super().prefill(rows, shareable)  # type: ignore[safe-super]
+        return batch and self._with_state(batch)
+
+    def decode(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Batch:
+        return self._with_state(super().decode(rows, drafts, every_position))  # type: ignore[safe-super]
+
+    def extend(self, counts: Mapping[Row, int]) -> Batch:
+        return self._with_state(super().extend(counts))  # type: ignore[safe-super]
 
     def roll_back(self, rows: Sequence[Row]) -> None:
         super().roll_back(rows)
@@ -132,32 +132,35 @@ class RecurrentCache(KVCache):
         plan[: len(rows), :-1], plan[: len(rows), -1] = rows, prompts
         first, layers = len(batch.plan), self._layers()
 
-        def unpack(plan: Tensor, draft: Tensor) -> Stateful:
+        def unpack(plan: Tensor, draft: Tensor) -> Inputs:
             table = plan[first:].view(size, -1)
             unbounded = StateBatch(table[:, :-1].int(), 0, 0, 0)  # constant bounds stay out of a graph's key
-            return Stateful(batch.unpack(plan[:first], draft), unbounded, table[:, -1], layers)
+            return batch.unpack(plan[:first], draft)._replace(states=States(layers, unbounded, table[:, -1]))
 
         whole = np.concatenate([batch.plan, plan.ravel()])
         return replace(
-            batch, plan=whole, unpack=unpack, shape=shape, steady=bool(shape), addresses=self.memory.version
+            batch,
+            plan=whole,
+            unpack=unpack,
+            shape=shape,
+            is_decode=bool(shape),
+            addresses=self.memory.addresses,
         )
 
     def _apply(self, lengths: dict[Row, int]) -> None:
-        """Bring these rows' states to so many tokens, and drop the rest of their journals."""
+        """Brings these rows' states to so many tokens, and drops the rest of their journals."""
         if counts := {row: n - self._applied[row] for row, n in lengths.items() if n > self._applied[row]}:
             tensors, slots = self.memory.states, [self._slots[row] for row in counts]
-            steps = slots, list(counts.values()), self.state_backend
-            self._queue.put(roll_back_state, tensors[::2], tensors[1::2], *steps)
+            roll_back_state(tensors[::2], tensors[1::2], slots, list(counts.values()), self.state_backend)
             self._applied |= {row: lengths[row] for row in counts}
 
     def _admit(self, row: Row) -> None:
         held = self._capacity
         slot = min(set(range(held + 1)) - set(self._slots.values()))
         if slot == held:
-            self._queue.flush()
             self._add_slots(held, max(held + 1, len(self._live)))
         for states in self.memory.states[::2]:
-            self._queue.put(Tensor.zero_, states[:, slot])
+            states[:, slot].zero_()
         self._slots[row], self._applied[row] = slot, 0
 
     def _add_slots(self, held: int, slots: int) -> None:

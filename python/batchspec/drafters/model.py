@@ -1,63 +1,88 @@
 """Drafts from a small model that keeps its KV cache across rounds."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from batchspec.cache.base import KVCache, Row
-from batchspec.cache.queue import Input
-from batchspec.drafters.proposer import Draft, Proposer
-from batchspec.runtime.graphs import Step
+from batchspec import signals
+from batchspec.cache.meter import Meter
+from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.model.facts import ModelFacts
 from batchspec.runtime.runner import Runner
+from batchspec.runtime.source import ModelSource
+from batchspec.runtime.step import Step
+from batchspec.runtime.workspace import Workspace
+from batchspec.sampling.draft import Draft
+from batchspec.sampling.sampler import Sampler
+from batchspec.sampling.sequence import Sequence
+from specdec_kernels.transfer import upload
 
-# `Sampler.guess`: from rows, their draft tokens so far and a padded size to a step from logits to tokens.
-Guess = Callable[[Any, int, int], Step]
-# `Sampler.foregone`: the next token of each row, where that is known without a forward.
-Foregone = Callable[[Any, int], list[int] | None]
+
+@dataclass
+class ModelDraft:
+    source: ModelSource
+    target: PreTrainedModel
+
+    @property
+    def cost(self) -> DraftCost:
+        draft = self.source.prepare()
+        share = draft.model.module.num_parameters() / self.target.num_parameters()
+        if draft.model.layers:
+            share /= self.target.dtype.itemsize
+        if self.target.device.type != "cpu" and draft.why_not_graphs:
+            # Launching its kernels then takes longer than reading its weights.
+            share = max(share, len(list(draft.model.module.modules())) / len(list(self.target.modules())))
+        return DraftCost(share)
+
+    def open(self, target: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
+        return ModelProposer(self.source.prepare().open(workspace, meter), sampler, target.vocab_size)
 
 
 class ModelProposer(Proposer):
-    def __init__(
-        self, cache: KVCache, runner: Runner, guess: Guess, foregone: Foregone, target_vocab_size: int
-    ) -> None:
-        self.caches, self._foregone = [cache], foregone
-        self._cache, self._runner, self._guess, self._vocab_size = cache, runner, guess, target_vocab_size
+    def __init__(self, runner: Runner, sampler: Sampler, target_vocab_size: int) -> None:
+        self.caches = (runner.cache,)
+        self._cache, self._runner, self._sampler = runner.cache, runner, sampler
+        self._vocab_size = target_vocab_size
 
-    def propose(self, rows: Sequence[Row], counts: list[int]) -> Draft:
-        """The tokens stay on the device from step to step, and the host never waits for them."""
-        able = [i for i, row in enumerate(rows) if counts[i] and self._cache.limit([row], [1])[0]]
+    def propose(self, rows: list[Sequence], counts: list[int]) -> Draft:
+        """Runs a step for each token. They stay on the device, and the host never waits for them."""
+        room = self._cache.model.max_length - 1
+        able = [i for i, row in enumerate(rows) if counts[i] and len(row.tokens) < room]
         limits = self._cache.limit([rows[i] for i in able], [counts[i] for i in able])
         allowed, width = dict(zip(able, limits, strict=True)), max(limits, default=0)
-        graphs = self._runner.graphs
-        tokens: Input = np.full(len(rows) * width, -1)
+        tokens = torch.full((len(rows) * width,), -1)
         for ahead in range(width):
             members = [i for i in able if allowed[i] > ahead]
-            going, drafts = [rows[i] for i in members], [range(i * width, i * width + ahead) for i in members]
-            if known := self._foregone(going, ahead):
-                tokens = graphs.put(
-                    _store, tokens, np.array([places.stop for places in drafts]), np.array(known)
-                )
-                continue
-            for batch in self._cache.plan(going, drafts, every_position=False):
-                step = self._runner.step(batch)
-                if not batch.scored[0]:
-                    graphs.defer(step, tokens)
-                    continue
-                tail = self._storing(self._guess(going, ahead, batch.num_logits), drafts, batch.num_logits)
-                if tail.key is None:  # a grammar must hear it now. The forward can still be replayed.
-                    (tokens,) = graphs.run(tail, graphs.defer(step, tokens), tokens)
-                else:
-                    tokens = graphs.defer(step.then(tail), tokens)
-        drafted = graphs.put(lambda flat: flat[: len(rows) * width].view(len(rows), width), tokens)
+            drafts = [range(i * width, i * width + ahead) for i in members]
+            tokens = self._draft_one([rows[i] for i in members], drafts, tokens)
+        drafted = tokens[: len(rows) * width].view(len(rows), width)
         return Draft(drafted, [allowed.get(i, 0) for i in range(len(rows))])
 
-    def observe(self, rows: Sequence[Row], accepted: list[int]) -> None:
+    def observe(self, rows: list[Sequence], accepted: list[int]) -> None:
         self._cache.roll_back(rows)
 
-    def backlog(self, row: Row) -> int:
+    def backlog(self, row: Sequence) -> int:
         return len(row.tokens) - self._cache.num_cached(row)
+
+    def _draft_one(self, rows: list[Sequence], drafts: list[range], tokens: Tensor) -> Tensor:
+        """The flat draft with one more token for each of these rows, whose earlier ones lie at `drafts`."""
+        cache, executor, ahead = self._cache, self._runner.executor, len(drafts[0])
+        if known := self._sampler.foregone(rows, ahead):
+            places, values = upload(torch.tensor([[draft.stop for draft in drafts], known]), tokens.device)
+            return tokens.scatter(0, places, values)
+        with cache.timing_prefill(rows):
+            while cache.is_behind(rows) and (batch := cache.prefill(rows, {})):
+                self._runner.run(batch)
+                signals.deliver()
+        with cache.timing_prefill(rows):
+            step = self._runner.step(batch := cache.decode(rows, drafts, every_position=False))
+            tail = self._storing(self._sampler.guess(rows, ahead, batch.num_logits), drafts, batch.num_logits)
+            if tail.key is None:  # a grammar must hear it now. The forward can still be replayed.
+                return executor.run(tail, executor.run(step, tokens)[0], tokens)[0]
+            return executor.run(step.then(tail), tokens)[0]
 
     def _storing(self, guess: Step, drafts: list[range], size: int) -> Step:
         """A step from logits and the flat draft to that draft with one more token in each of these rows."""
@@ -67,10 +92,6 @@ class ModelProposer(Proposer):
 
         def function(plan: Tensor, logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
             (guessed,) = guess.function(plan[2 * size :].to(logits.device), logits[:, : self._vocab_size])
-            return (_store(tokens, plan[size : 2 * size], guessed.to(plan.device)[plan[:size]]),)
+            return (tokens.scatter(0, plan[size : 2 * size], guessed.to(plan.device)[plan[:size]]),)
 
         return Step(self._runner.name, guess.key, function, plan)
-
-
-def _store(tokens: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    return tokens.scatter(0, places, values)

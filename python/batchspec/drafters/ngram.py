@@ -1,6 +1,6 @@
 """Prompt lookup: a row's own text predicts how it goes on."""
 
-from batchspec.cache.base import Row
+from batchspec.cache.row import Row
 from batchspec.drafters.protocol import Drafter
 
 _SIZES = (3, 2, 1)

@@ -1,14 +1,17 @@
 """The public protocol for drafts, and its adapter to the loop."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from batchspec.cache.base import Row
-from batchspec.drafters.proposer import Draft, Proposer
+from batchspec.cache.row import Row
+from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.sampling.draft import Draft
+from batchspec.sampling.sequence import Sequence
 from specdec_kernels.transfer import upload
 
 
@@ -25,12 +28,21 @@ class Drafter(Protocol):
         raise NotImplementedError
 
     def observe(self, row: Row, num_accepted: int) -> None:
-        """The target kept this many of the row's last draft. `row.tokens` already holds them."""
+        """Learns how many tokens of the row's last draft the target kept. `row.tokens` already holds them."""
         return
 
     def release(self, row: Row) -> None:
-        """The row has finished or was abandoned."""
+        """Forgets a row that has finished or was abandoned."""
         return
+
+
+@dataclass
+class DrafterSource:
+    make: Callable[[], Drafter]  # for each engine
+    cost = DraftCost(per_token=False)
+
+    def open(self, *parts: object, **named: object) -> Proposer:
+        return DrafterProposer(self.make())
 
 
 class DrafterProposer(Proposer):
@@ -38,17 +50,17 @@ class DrafterProposer(Proposer):
         self._drafter = drafter
         self._asked: set[Row] = set()
 
-    def propose(self, rows: Sequence[Row], counts: list[int]) -> Draft:
+    def propose(self, rows: list[Sequence], counts: list[int]) -> Draft:
         self._asked = {row for row, count in zip(rows, counts, strict=True) if count}
-        return _checked(self._drafter.propose(list(rows), counts), counts)
+        return _checked(self._drafter.propose([*rows], list(counts)), counts)
 
-    def observe(self, rows: Sequence[Row], accepted: list[int]) -> None:
+    def observe(self, rows: list[Sequence], accepted: list[int]) -> None:
         asked, self._asked = self._asked, set()
         for row, count in zip(rows, accepted, strict=True):
             if row in asked:
                 self._drafter.observe(row, count)
 
-    def release(self, row: Row) -> None:
+    def release(self, row: Sequence) -> None:
         self._drafter.release(row)
 
 

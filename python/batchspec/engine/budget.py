@@ -23,7 +23,7 @@ class Budget:
         self._given = given
 
     def claim(self, device: torch.device) -> "Claim":
-        """The default is measured whenever no engine is open."""
+        """A new engine's part. The default total is measured whenever no engine is open."""
         with self.lock:
             if not self._given and not self.claims:
                 self.total = default_budget(device)
@@ -46,7 +46,7 @@ class Claim:
             )
 
     def fits(self, loop: Loop, rows: list[Sequence]) -> bool:
-        """If they do, the memory is theirs."""
+        """Whether the rows fit. If they do, the memory is theirs."""
         needed = _bytes(loop, rows)
         with self._budget.lock:
             if fits := needed <= max(self._available(), self.nbytes):
@@ -54,7 +54,7 @@ class Claim:
         return fits
 
     def reserve(self, loop: Loop, rows: list[Sequence]) -> None:
-        """Finished rows' pages get half of what is left, so that another thread's call still finds room."""
+        """Takes the rows' memory. Finished rows' pages get half of the rest, so other calls find room."""
         needed = _bytes(loop, rows)
         with self._budget.lock:
             self.nbytes, room = needed, self._available() - loop.workspace.graph_bytes
@@ -82,7 +82,7 @@ def default_budget(device: torch.device) -> int:
 
 
 def _container_room() -> float:
-    """psutil reports the host's memory, of which a container may get far less."""
+    """The memory that the container has left. psutil reports the host's, which may be far more."""
     try:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         return int((_CGROUP / "memory.max").read_text()) - int(usage["anon"])

@@ -73,11 +73,11 @@ class CostCurve:
         return np.sqrt(np.maximum(variance, 0))
 
     def age(self) -> None:
-        """A round has passed."""
+        """Grows less certain by what a round may have changed."""
         self._covariance = self._covariance + self._ageing
 
     def add(self, tokens: float, cost: float) -> None:
-        """Compilations and stalls make a forward slow, and nothing makes one quick: so distrust the slow."""
+        """Learns from a timing. It distrusts slow ones: stalls make those, and nothing makes quick ones."""
         at = int(_nearest(tokens))
         if at in self._used:
             self.is_warm = True
@@ -100,7 +100,7 @@ class CostCurve:
             self._update(*timing)
 
     def _start(self, timings: list[tuple[float, float]]) -> None:
-        """Start from the shapes that suit these timings, since the filter is linear and a bend is not."""
+        """Starts from the shapes that suit these timings, since the filter is linear and a bend is not."""
         weights = np.ones(len(self._shapes))
         if timings:
             tokens, costs = zip(*timings, strict=True)
@@ -124,7 +124,7 @@ class CostCurve:
         self._covariance = self._covariance - np.outer(shared, shared / variance)
 
     def _variance(self, at: int) -> float:
-        """Of the next timing of that size."""
+        """The variance of the next timing of that size."""
         return float(self._covariance[at, at]) + _NOISE**2
 
 

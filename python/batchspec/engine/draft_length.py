@@ -32,7 +32,7 @@ class Ratio:
         self.hits, self.trials = self.hits * fade + hits, self.trials * fade + trials
 
 
-class Row(NamedTuple):
+class RowState(NamedTuple):
     remaining: int  # tokens of its budget
     backlog: int  # tokens that the proposer must read before it can draft for this row
     acceptance: Ratio  # of the draft tokens whose predecessors were all accepted
@@ -42,12 +42,12 @@ class Times(NamedTuple):
     """The seconds of one model's forwards in a round."""
 
     prefill: float  # of those that read prompts or backlogs
-    steady: float  # of the others, with their sampling
-    joined: bool  # a prefill takes in the first steady forward
+    decode: float  # of the others, with their sampling
+    joined: bool  # a prefill takes in the first decode batch
 
 
 class Round(NamedTuple):
-    rows: list[Row]
+    rows: list[RowState]
     asked: list[int]
     proposed: list[int]
     accepted: list[int]
@@ -82,7 +82,7 @@ class DraftLength:
         self._probing = self._follow_up = False
         self._lock = threading.Lock()
 
-    def choose(self, rows: list[Row], refills: bool) -> list[int]:
+    def choose(self, rows: list[RowState], refills: bool) -> list[int]:
         with self._lock:
             # One timing may be a stall, and a backlog that was read in vain is lost.
             measured = self.target.is_warm or self._rounds >= 16
@@ -108,20 +108,20 @@ class DraftLength:
     def _observe_costs(self, done: Round) -> None:
         target, draft, prompt = done.target, done.draft, (1 - LOGITS) * done.prompt_tokens
         if target.joined:
-            self.target.add(done.verified_tokens + prompt, target.prefill + target.steady)
+            self.target.add(done.verified_tokens + prompt, target.prefill + target.decode)
         else:
-            self.target.add(done.verified_tokens, target.steady)
+            self.target.add(done.verified_tokens, target.decode)
             if self._on_cpu and target.prefill and prompt > 32:  # on a GPU it may be timing the launches
                 self.target.add(prompt, target.prefill)
         if self._probing:
-            spent = (draft.prefill + draft.steady) * any(done.asked)
-            self._credit += _PROBE_SHARE * (target.prefill + target.steady) - spent
+            spent = (draft.prefill + draft.decode) * any(done.asked)
+            self._credit += _PROBE_SHARE * (target.prefill + target.decode) - spent
         backlogs = [row.backlog for row, count in zip(done.rows, done.proposed, strict=True) if count]
         if draft.prefill and any(backlogs):
             self._reading.add(sum(backlogs), draft.prefill)
         steps = (max(done.proposed) if self._cost.per_token else 1) - bool(draft.joined and draft.prefill)
-        if backlogs and steps and draft.steady and self.target.is_warm:
-            self._step.add(len(backlogs), draft.steady / steps / float(self.target(len(backlogs))))
+        if backlogs and steps and draft.decode and self.target.is_warm:
+            self._step.add(len(backlogs), draft.decode / steps / float(self.target(len(backlogs))))
 
     def _observe_acceptance(self, done: Round) -> None:
         trials = [min(hits + 1, count) for hits, count in zip(done.accepted, done.proposed, strict=True)]
@@ -137,8 +137,8 @@ class DraftLength:
     def _rate(self) -> float:
         return self._acceptance.hits / self._acceptance.trials
 
-    def _best(self, rows: list[Row], refills: bool, target: CostCurve) -> list[int]:
-        """Rows that are caught up draft. So do those that are cheapest to catch up, as far as that pays."""
+    def _best(self, rows: list[RowState], refills: bool, target: CostCurve) -> list[int]:
+        """Each row's count. Rows that are caught up draft, and so do those for which catching up pays."""
         remaining, backlogs = np.array([row[:2] for row in rows]).T
         ahead = np.minimum(remaining, 1 / self._stops.estimate(1 / _ANSWER, _ANSWER / 2))  # tokens to expect
         order = np.argsort(backlogs * (backlogs > _CAUGHT_UP) / ahead)
@@ -153,7 +153,7 @@ class DraftLength:
         return list(np.minimum(counts, remaining - 1).tolist())
 
     def _forecast(
-        self, rows: list[Row], ahead: Array, least: int, refills: bool, target: CostCurve
+        self, rows: list[RowState], ahead: Array, least: int, refills: bool, target: CostCurve
     ) -> tuple[float, Array]:
         """Seconds a token: with no draft, and at `[m - least, k]` if the first m rows draft k tokens each."""
         size, overall = len(rows), self._rate()
@@ -185,7 +185,7 @@ class DraftLength:
             return self._reading(tokens) * np.exp(-_HOPE * self._reading.spread(tokens))
         return self._step(tokens) * target(tokens)
 
-    def _probe(self, rows: list[Row]) -> list[int]:
+    def _probe(self, rows: list[RowState]) -> list[int]:
         """One token for the row that is cheapest to draft for, once plain rounds have earned its cost.
 
         A hit that speaks against a poor record is followed up at once, on credit, while the row is caught up.

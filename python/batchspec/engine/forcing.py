@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from batchspec.cache.base import KVCache
-from batchspec.drafters.proposer import Draft
 from batchspec.engine.cost_curve import LOGITS, CostCurve
+from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
 
 
 @dataclass(frozen=True)
 class Forcing:
-    """Forced tokens are certain, so the only question is how many of them a round has room for.
+    """Amends drafts by as many forced tokens as a round has room for. They are certain to be accepted.
 
     Args:
         cost: the time of the target's forward by its tokens.
@@ -37,7 +37,7 @@ class Forcing:
         return Draft.of([tokens[: min(n, width)] for tokens, n in zip(drafts, lengths, strict=True)]), shared
 
     def _speed(self, lengths: list[int], width: int, cache: KVCache) -> float:
-        """One row's long draft makes the logits, or the whole forward, wide for all."""
+        """Tokens a second at this width, to which all rows' logits, or their whole forward, are padded."""
         tokens = sum(min(length, width) + 1 for length in lengths)
         padding = (len(lengths) * (width + 1) - tokens) * (LOGITS if cache.packs_tightly else 1)
         return tokens / float(self.cost(tokens + padding))

@@ -1,24 +1,39 @@
 """One round: draft, verify, commit."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
+from batchspec import signals
 from batchspec.cache.base import KVCache
+from batchspec.cache.batch import Batch
 from batchspec.cache.meter import Meter
-from batchspec.drafters.proposer import Draft, Proposer
-from batchspec.engine.forcing import Forcing
+from batchspec.drafters.proposer import Proposer
+from batchspec.engine.scoring import score_prompts
+from batchspec.model.forward.protocol import Output
 from batchspec.model.modes import decoding
 from batchspec.runtime.runner import Runner
 from batchspec.runtime.workspace import Workspace
-from batchspec.sampling.logprobs import score_prompts
-from batchspec.sampling.sampler import Sampler
+from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
+from specdec_kernels.transfer import upload
+
+
+class Amender(Protocol):
+    def amend(self, rows: list[Sequence], draft: Draft, cache: KVCache) -> tuple[Draft, list[int]]:
+        """The draft to verify, and how many tokens at the start of each row's are still the proposer's."""
+
+
+class Committer(Protocol):
+    def commit(self, rows: list[Sequence], logits: Tensor, draft: Draft) -> list[int]:
+        """Extends the rows from `[B, K + 1, V]` logits, and returns how many draft tokens each accepted."""
 
 
 class Outcome(NamedTuple):
-    """For each row."""
+    """A round's counts of tokens, for each row."""
 
-    proposed: list[int]  # tokens, of the count asked for
+    proposed: list[int]  # of the count asked for
     kept: list[int]  # of those
     verified: list[int]  # the whole draft, with what a grammar forced
     accepted: list[int]  # of that
@@ -26,37 +41,55 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Loop:
-    cache: KVCache
     target: Runner
     proposer: Proposer
-    sampler: Sampler
-    forcing: Forcing
+    amender: Amender
+    committer: Committer
     meter: Meter
     workspace: Workspace
+    exact: bool
 
     def __post_init__(self) -> None:
+        self.cache = self.target.cache
         self.caches = [self.cache, *self.proposer.caches]
-        self.cache.shareable = self.proposer.shareable
 
     @decoding()
     def round(self, rows: list[Sequence], counts: list[int]) -> Outcome:
-        score_prompts(rows, self.cache, self.target, self.proposer, self.sampler.exact)
+        self.workspace.follow_stream(self.cache.model.device)
+        score_prompts(rows, self.cache, self._prefill, self.exact)
         with self.meter.stage("draft"):
             proposal = self.proposer.propose(rows, counts) if any(counts) else Draft.empty(len(rows))
-            draft, own = self.forcing.amend(rows, proposal, self.cache)
+            draft, own = self.amender.amend(rows, proposal, self.cache)
         with self.meter.stage("verify"):
-            for batch in self.cache.plan(rows, draft.places):
-                output = self.target.forward(batch, draft.tokens)
-                self.proposer.read(batch, output)
-            accepted = self.sampler.commit(rows, output.logits, draft)
+            accepted = self.committer.commit(rows, *self._verify(rows, draft))
         self.cache.roll_back(rows)
         self.proposer.observe(rows, kept := list(map(min, own, accepted)))
-        self.workspace.queue.flush()  # what had to know the accepted tokens
         return Outcome(proposal.counts, kept, draft.counts, accepted)
 
     def release(self, row: Sequence) -> None:
         for cache in self.caches:
             cache.release(row)
-        self.proposer.release(row)
         if row.constraint:
             row.constraint.close()
+        self.proposer.release(row)
+
+    def _verify(self, rows: list[Sequence], draft: Draft) -> tuple[Tensor, Draft]:
+        """The target's logits, and the draft as far as it may be accepted."""
+        with self.cache.timing_prefill(rows):
+            while self.cache.is_behind(rows) and (
+                batch := self.cache.prefill(rows, self.proposer.shareable(rows))
+            ):
+                self._prefill(batch)
+        with self.cache.timing_prefill(rows):
+            batch = self.cache.decode(rows, draft.places)
+            self.proposer.read(batch, output := self.target.run(batch, draft.tokens))
+        if any(draft.counts) and not self.cache.isolates_drafts:
+            # The cache holds zeros for a draft that overflowed. The row must be fed that token as its own.
+            overflowed = output.logits[:, 1:, 0].isnan()
+            draft = draft._replace(tokens=upload(draft.tokens, overflowed.device).masked_fill(overflowed, -1))
+        return output.logits, draft
+
+    def _prefill(self, batch: Batch) -> Output:
+        self.proposer.read(batch, output := self.target.run(batch))
+        signals.deliver()
+        return output

@@ -18,7 +18,7 @@ class Scheduler:
         self._batch_size, self._window, self._longest_first = batch_size, window, longest_first
 
     def queue(self, rows: list[Sequence]) -> None:
-        """Only rows that arrive together are sorted, so that a short one cannot wait for ever."""
+        """Adds waiting rows. Only those that arrive together are sorted, or a short one could starve."""
         self.waiting += sorted(rows, key=lambda row: -len(row.tokens)) if self._longest_first else rows
 
     def wants(self, arriving: int) -> bool:
@@ -48,6 +48,19 @@ class Scheduler:
 
     def _places(self) -> int:
         return self._window - len(self.live)
+
+
+class AllAtOnce(Scheduler):
+    """All rows run as one batch, for callbacks that expect the whole of it."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 0)
+
+    def admit(self, fits: Fits) -> None:
+        if len(self.waiting) > 1 and not fits(list(self.waiting)):
+            raise ValueError("with callbacks a batch runs as one, and this one does not fit in kv_budget")
+        self.live += self.waiting
+        self.waiting.clear()
 
 
 class EqSpec(Scheduler):

@@ -4,7 +4,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from batchspec.engine.cost_curve import CostCurve, bend
-from batchspec.engine.draft_length import Ratio, Round, Row, Times
+from batchspec.engine.draft_length import Ratio, Round, RowState, Times
 from batchspec.engine.loop import Loop
 from batchspec.sampling.sequence import Sequence
 
@@ -12,7 +12,7 @@ from batchspec.sampling.sequence import Sequence
 class LengthPolicy(Protocol):
     target: CostCurve  # what the target's forward costs, as far as it knows
 
-    def choose(self, rows: list[Row], refills: bool) -> list[int]: ...
+    def choose(self, rows: list[RowState], refills: bool) -> list[int]: ...
     def observe(self, done: Round) -> None: ...
 
 
@@ -20,7 +20,7 @@ class FixedLength:
     def __init__(self, count: int, device_type: str) -> None:
         self._count, self.target = count, CostCurve.of_seconds(*bend(device_type))
 
-    def choose(self, rows: list[Row], refills: bool) -> list[int]:
+    def choose(self, rows: list[RowState], refills: bool) -> list[int]:
         return [min(self._count, row.remaining - 1) for row in rows]
 
     def observe(self, done: Round) -> None:
@@ -43,7 +43,7 @@ class Tally:
         if new:
             self._crowd = len(rows) if len(new) < len(rows) else 0
         states = [
-            Row(row.remaining, backlog, self._acceptance.setdefault(row, Ratio()))
+            RowState(row.remaining, backlog, self._acceptance.setdefault(row, Ratio()))
             for row, backlog in zip(rows, backlogs, strict=True)
         ]
         uncached, shared = sum(lengths) - sum(map(cache.num_cached, rows)), cache.num_shared_tokens

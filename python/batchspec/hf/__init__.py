@@ -1,1 +1,1 @@
-"""Where batchspec stands in for transformers, or reaches past its public names."""
+"""Where batchspec stands in for a part of transformers."""

@@ -2,33 +2,48 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
 from batchspec import hf_private
-from batchspec.hf.lockstep import Lockstep, has_eos
+from batchspec.hf.lockstep import Draw, Lockstep, has_eos
 from batchspec.messages import Request
+from batchspec.model.wrappers import drop_per_call_hooks
 from batchspec.requests.settings import REFUSED, SUPPORTED, from_config
 from batchspec.sampling.sequence import Sequence
 
 # From prompts, settings and any lockstep to all their rows, before the first round and after each.
-Rounds = Callable[[list[Any], dict[str, Any], Lockstep | None], Generator[list[Sequence], None, None]]
+Rounds = Callable[[list[Request], dict[str, Any], Lockstep | None], Generator[list[Sequence], None, None]]
 
+Output: TypeAlias = Tensor | GenerateDecoderOnlyOutput
 _BY_ROW = (transformers.MaxLengthCriteria, transformers.MaxTimeCriteria, transformers.EosTokenCriteria)
 _MEDIA = ("pixel_values", "image_", "video_", "input_features", "mm_encoder_outputs")
 _ZERO_FOR_TEXT = ("token_type_ids", "mm_token_type_ids", "rope_deltas")
 
 
 @contextmanager
-def streaming() -> Iterator[Any]:
-    """The call's streamer, if any. It is ended whatever happens, or its reader would wait for ever."""
+def serving(model: PreTrainedModel) -> Iterator[BaseStreamer | None]:
+    """Gives the call's streamer, if any, and cleans up what `generate` and PEFT would not after an error.
+
+    A streamer that is not ended leaves its reader waiting for ever.
+    """
     streamer = hf_private.calling_streamer()
     try:
         yield streamer
+    except BaseException:
+        drop_per_call_hooks(model)
+        raise
     finally:
         if streamer is not None:
             streamer.end()
@@ -36,15 +51,16 @@ def streaming() -> Iterator[Any]:
 
 def generate(
     rounds: Rounds,
-    model: Any,
+    draw: Draw,
+    model: PreTrainedModel,
     input_ids: Tensor,
-    processors: Any,
-    criteria: Any,
-    config: Any,
-    streamer: Any,
+    processors: LogitsProcessorList,
+    criteria: StoppingCriteriaList,
+    config: GenerationConfig,
+    streamer: BaseStreamer | None,
     ours: dict[str, Any],
     inputs: dict[str, Any],
-) -> Any:
+) -> Output:
     """What stock `generate` returns, without a cache."""
     mask = inputs.get("attention_mask")
     live = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
@@ -59,7 +75,7 @@ def generate(
     marked = _mark_built(model, input_ids[distinct], processors, config, inputs)
     callbacks = not all(built for _, built in marked) or any(type(c) not in _BY_ROW for c in criteria)
     if callbacks or (settings["stop_strings"] and not has_eos(criteria)):
-        steps = Lockstep(input_ids, marked, criteria, config, streamer)
+        steps = Lockstep(input_ids, marked, criteria, config, streamer, draw)
         for _ in rounds(prompts, settings, steps):
             pass
         return _output(config, steps.sequences, steps.scores, steps.logits)
@@ -68,8 +84,13 @@ def generate(
         return _row_by_row(states, input_ids, config, streamer)
 
 
-def _row_by_row(states: Iterator[list[Sequence]], input_ids: Tensor, config: Any, streamer: Any) -> Any:
-    """Each row goes at its own pace. Scores and logits are zero after its end."""
+def _row_by_row(
+    states: Iterator[list[Sequence]],
+    input_ids: Tensor,
+    config: GenerationConfig,
+    streamer: BaseStreamer | None,
+) -> Output:
+    """Lets each row go at its own pace. Scores and logits are zero after its end."""
     rows, pad, num_put = next(states), hf_private.pad_id(config), 0
     for row in (
         rows if config.return_dict_in_generate and (config.output_scores or config.output_logits) else ()
@@ -89,24 +110,34 @@ def _row_by_row(states: Iterator[list[Sequence]], input_ids: Tensor, config: Any
         return torch.nn.utils.rnn.pad_sequence(traces).to(input_ids.device).unbind()
 
     for _ in states:
-        for column in () if streamer is None else columns(num_put).T.contiguous():
-            streamer.put(column)
-            num_put += 1
+        if streamer is not None:
+            for column in columns(num_put).T.contiguous():
+                streamer.put(column)
+                num_put += 1
     sequences = torch.cat([input_ids, columns(0).to(input_ids.device)], dim=1)
     traced = rows[0].trace is not None
     scores = by_step(1) if traced and config.output_scores else None
     return _output(config, sequences, scores, by_step(0) if traced and config.output_logits else None)
 
 
-def _output(config: Any, sequences: Tensor, scores: Any, logits: Any) -> Any:
+def _output(
+    config: GenerationConfig,
+    sequences: Tensor,
+    scores: tuple[Tensor, ...] | None,
+    logits: tuple[Tensor, ...] | None,
+) -> Output:
     if not config.return_dict_in_generate:
         return sequences
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
 
 
 def _mark_built(
-    model: Any, prompts: Tensor, processors: Any, config: Any, inputs: dict[str, Any]
-) -> list[tuple[Any, bool]]:
+    model: PreTrainedModel,
+    prompts: Tensor,
+    processors: LogitsProcessorList,
+    config: GenerationConfig,
+    inputs: dict[str, Any],
+) -> list[tuple[LogitsProcessor, bool]]:
     """Each processor, and whether `generate` built it from the settings. If not, it is the caller's."""
     built = hf_private.stock_processors(
         model,
@@ -120,8 +151,8 @@ def _mark_built(
     return [(step, type(step) in states and _state(step) == states[type(step)]) for step in processors]
 
 
-def _state(processor: Any) -> str:
-    """Equal for two stock processors that were built alike. A watermark's generator has a unique repr."""
+def _state(processor: LogitsProcessor) -> str:
+    """What is equal for stock processors that were built alike. A watermark's generator never is."""
     return "" if "Watermark" in type(processor).__name__ else repr(vars(processor))
 
 

@@ -1,51 +1,43 @@
 """Stock `generate`'s steps over a speculative round, for callbacks that expect the whole padded batch."""
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import BaseStreamer
 
 from batchspec import hf_private
 from batchspec.cache.base import KVCache
-from batchspec.cache.queue import Later, now
-from batchspec.drafters.proposer import Draft
-from batchspec.engine.engine import Loops
-from batchspec.engine.loop import Loop
-from batchspec.engine.scheduler import Fits, Scheduler
 from batchspec.sampling.choice import Rule
+from batchspec.sampling.draft import Draft
 from batchspec.sampling.sampler import NO_TOKEN
 from batchspec.sampling.sequence import Sequence
 from batchspec.sampling.warpers import WARPERS, Warpers
-from batchspec.stats import Stats
 from specdec_kernels.transfer import upload
 
-
-class AllAtOnce(Scheduler):
-    def __init__(self) -> None:
-        super().__init__(0, 0)
-
-    def admit(self, fits: Fits) -> None:
-        if len(self.waiting) > 1 and not fits(list(self.waiting)):
-            raise ValueError("with callbacks a batch runs as one, and this one does not fit in kv_budget")
-        self.live += self.waiting
-        self.waiting.clear()
+Draw = Callable[[list[Rule], Tensor], Tensor]  # a token, or -1, for each row of `[N, V]` scores
 
 
 class Lockstep:
-    """Takes the place of a loop's sampler and forcing. A round gains the tokens that every row accepts.
+    """Steers a loop for the whole batch. A round gains the tokens that every row accepts.
 
     As in stock, a row that has ended stays in the batch and is fed padding, if there is an EOS to end it.
     """
 
     def __init__(
-        self, input_ids: Tensor, processors: list[tuple[Any, bool]], criteria: Any, config: Any, streamer: Any
+        self,
+        input_ids: Tensor,
+        processors: list[tuple[LogitsProcessor, bool]],
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        streamer: BaseStreamer | None,
+        draw: Draw,
     ) -> None:
         """Each processor comes with whether `generate` built it."""
         self.sequences, self._processors, self._criteria = input_ids, processors, criteria
+        self._draw = draw
         self.scores: tuple[Tensor, ...] | None = None
         self.logits: tuple[Tensor, ...] | None = None
         if config.return_dict_in_generate:
@@ -57,32 +49,21 @@ class Lockstep:
         self._streamer, self._ended = streamer, [False] * len(input_ids)
         self._inference, self._device = torch.is_inference_mode_enabled(), torch.get_default_device()
 
-    def steering(self, loops: Loops) -> Loops:
-        self._loops = loops
-        return self
-
-    def open(self, stats: Stats) -> Loop:
-        loop = self._loops.open(stats)
-        self._sampler, self.exact = loop.sampler, loop.sampler.exact
-        part: Any = self
-        return dataclasses.replace(loop, sampler=part, forcing=part)
-
-    def put_back(self, loop: Loop) -> None:
-        self._loops.put_back(loop)
-
     def amend(self, rows: list[Sequence], draft: Draft, cache: KVCache) -> tuple[Draft, list[int]]:
-        """No row gets past the shortest draft, and a row that is being padded needs none."""
+        """Cuts all drafts to the shortest, past which no row gets. A row that is being padded needs none."""
         padded = [self._pad is not None and ended for ended in self._ended]
         shortest = min(count for count, skip in zip(draft.counts, padded, strict=True) if not skip)
         width = min(cache.limit(rows, [shortest] * len(rows)))
         own = [tokens[:width] for tokens in draft.lists()]
-        drafts = [[self._pad] * width if skip else tokens for tokens, skip in zip(own, padded, strict=True)]
+        drafts = [
+            [self._pad or 0] * width if skip else tokens for tokens, skip in zip(own, padded, strict=True)
+        ]
         return Draft.of(drafts), [0 if skip else width for skip in padded]
 
-    def commit(self, rows: list[Sequence], logits: Later[Tensor], draft: Draft) -> list[int]:
+    def commit(self, rows: list[Sequence], logits: Tensor, draft: Draft) -> list[int]:
         accepted = 0
-        for position, guesses in enumerate([*now(draft.tokens).T.tolist(), None]):
-            tokens = self._step(rows, logits.get()[:, position])
+        for position, guesses in enumerate([*draft.tokens.T.tolist(), None]):
+            tokens = self._step(rows, logits[:, position])
             accepted += tokens == guesses
             if tokens != guesses or any(row.finish_reason for row in rows):
                 break
@@ -95,7 +76,7 @@ class Lockstep:
         self.scores = None if self.scores is None else (*self.scores, scores)
         self.logits = None if self.logits is None else (*self.logits, raw)
 
-        tokens: list[int] = self._sampler.draw(
+        tokens: list[int] = self._draw(
             [Rule.of(r)._replace(warpers=Warpers()) for r in rows], scores
         ).tolist()
         if self._pad is not None:
@@ -120,7 +101,7 @@ class Lockstep:
         return tokens
 
     def _process(self, rows: list[Sequence], scores: Tensor) -> Tensor:
-        """In stock's order. Those that `generate` built for the batch give way to each row's own."""
+        """Runs the processors in stock's order. Those that `generate` built give way to each row's own."""
         for processor, built in self._processors:
             if not built or (type(processor) in WARPERS and rows[0].seed is not None):
                 scores = LogitsProcessorList([processor])(self.sequences, scores)
@@ -133,13 +114,13 @@ class Lockstep:
 
     @contextmanager
     def _callers_modes(self) -> Iterator[None]:
-        """A callback may keep the tensors that it gets, and change them after the call."""
+        """Puts back the caller's modes, since a callback may keep its tensors and change them later."""
         device = nullcontext() if self._device.type == "cpu" else self._device
         with torch.inference_mode(self._inference), torch.no_grad(), device:
             yield
 
 
-def has_eos(criteria: Any) -> bool:
+def has_eos(criteria: StoppingCriteriaList) -> bool:
     """Stock's test for whether rows that have ended are padded. Otherwise they go on until all have."""
     return any(hasattr(criterion, "eos_token_id") for criterion in criteria)
 

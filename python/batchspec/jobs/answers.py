@@ -79,10 +79,12 @@ class Answerer:
                     answer.results += running.pop(update.index)[1]
                     advance(answer)
 
+        from batchspec.engine.engine import has_room  # which imports torch
+
         with self.decoder.engine() as engine:
             for row in rows:
                 advance(Answer(row))
-                while engine.num_unfinished and not (engine._has_room and ready()):
+                while engine.num_unfinished and not (has_room(engine) and ready()):
                     step()
             while engine.num_unfinished:
                 step()

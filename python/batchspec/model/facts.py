@@ -1,10 +1,11 @@
 """What a decoder knows about a model."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from batchspec.cache.memory import Heads
 from batchspec.cache.recurrent import State
@@ -34,14 +35,14 @@ class ModelFacts:
     states: tuple[State, ...] = ()  # of its convolutions and scans, in calling order
     attention: tuple[Attention, ...] = ()
     why_not_ragged: str | None = None
-    why_not_graphs: str | None = None
+    taps: tuple[int, ...] = ()  # the hidden states that its forwards return
 
     @property
     def ragged_heads(self) -> list[Heads]:
         return [heads for layer in self.attention for heads in (layer.keys, layer.values)]
 
-    def logits(self, module: nn.Module, cache: Any = None, **inputs: Any) -> Tensor:
-        """One forward, in the words of this model and this release of transformers."""
+    def logits(self, module: nn.Module, cache: Cache | None = None, **inputs: object) -> Tensor:
+        """Runs one forward, in the words of this model and this release of transformers."""
         for optional in ("position_ids", "logits_to_keep"):
             if optional not in self.keywords:
                 inputs.pop(optional, None)

@@ -1,64 +1,65 @@
-"""The thread-local modes of torch that bear on decoding."""
+"""The modes of torch that bear on decoding."""
 
-import functools
-import traceback
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, ParamSpec, TypeVar
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import overrides
-from torch.utils import _device, _python_dispatch
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
-def decoding() -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """No autograd, and plans are made on the host even where the caller has set another default device.
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Turns autograd off, and makes tensors on the host even where the caller has set another default device.
 
-    Ctrl-C can strike half-way into or out of any `with`, so this also puts back every mode that the function
-    found. That is why it is a decorator, and no context manager itself.
+    Enter it with signals held, or Ctrl-C could leave a mode on.
+    """
+    on_host = torch.get_default_device().type == "cpu"  # setting it slows every operation down
+    with torch.inference_mode(), nullcontext() if on_host else torch.device("cpu"):
+        yield
+
+
+class _WithoutCudnnAttention:
+    """Keeps SDPA from choosing cuDNN, which takes a large part of a second to plan each new shape.
+
+    torch's switch is the whole process's, so the last thread to leave puts it back.
     """
 
-    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
-        @functools.wraps(function)
-        def decorated(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            on_host = torch.get_default_device().type == "cpu"  # setting it slows every operation down
-            modes, device = overrides._get_current_function_mode_stack(), _device.CURRENT_DEVICE
-            depth, inference = torch._C._len_torch_dispatch_stack(), None
-            try:
-                inference = torch._C._InferenceMode(True)  # it restores autograd's whole state, once
-                inference.__enter__()
-                with nullcontext() if on_host else torch.device("cpu"):
-                    result = function(*args, **kwargs)
-                inference.__exit__(None, None, None)
-            except BaseException as error:
-                if isinstance(error, KeyboardInterrupt):  # a mode that its frames hold would end much later
-                    traceback.clear_frames(error.__traceback__)
-                if inference is not None:
-                    inference.__exit__(None, None, None)
-                while torch._C._len_torch_dispatch_stack() > depth:
-                    _python_dispatch._pop_mode()
-                while torch._C._len_torch_function_stack():
-                    overrides._pop_mode()
-                for mode in modes:
-                    overrides._push_mode(mode)
-                _device.CURRENT_DEVICE = device
-                raise
-            return result
+    def __init__(self) -> None:
+        self._lock, self._inside, self._was_on = threading.Lock(), 0, False
 
-        return decorated
+    def __enter__(self) -> None:
+        sdpa = torch.backends.cuda
+        with self._lock:
+            if not self._inside:
+                self._was_on = sdpa.cudnn_sdp_enabled()
+                if sdpa.math_sdp_enabled() or sdpa.mem_efficient_sdp_enabled():  # which take a mask too
+                    sdpa.enable_cudnn_sdp(False)
+            self._inside += 1
 
-    return decorate
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_on)
+
+
+without_cudnn_attention = _WithoutCudnnAttention()
 
 
 def autocast_dtypes() -> list[torch.dtype]:
-    """Empty unless autocast is on."""
+    """The dtypes that autocast computes in. Empty unless it is on."""
     return [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
 
 
 def matmul_precisions() -> frozenset[str]:
-    """Of fp32. `get_float32_matmul_precision` raises once they were set the newer way, as `Trainer` does."""
-    backends: Any = torch.backends
-    return frozenset([backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision])
+    """Those of fp32. `get_float32_matmul_precision` raises once they were set as `Trainer` sets them."""
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return frozenset(backend.fp32_precision for backend in backends)
+
+
+def noise(dtype: torch.dtype) -> float:
+    """How far rounding alone can move logits, relative to their spread."""
+    full = 1e-4 if matmul_precisions() <= {"none", "ieee"} else 2e-2
+    # Layers with 8-bit weights round their inputs to 8 bits too.
+    coarse = dict.fromkeys((torch.bfloat16, torch.int8, torch.float8_e4m3fn), 0.15)
+    return (coarse | {torch.float16: 0.03}).get(dtype, full)

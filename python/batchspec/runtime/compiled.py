@@ -1,4 +1,4 @@
-"""Compiles the layers of a module copy, for steady forwards.
+"""Compiles the layers of a module copy, for decode batches.
 
 A model's layers are alike, so one compilation with a symbolic token count serves all layers and all shapes.
 """
@@ -6,23 +6,41 @@ A model's layers are alike, so one compilation with a symbolic token count serve
 import functools
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from batchspec.cache.batch import Inputs
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.forward.packed import Attending
+from batchspec.model.forward.packed import Attending, PackedForward
+from batchspec.model.forward.protocol import Output
+from batchspec.model.model import Model
 
 
-def _call_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+class CompiledForward:
+    """Runs decode batches on a compiled copy, and the others on a plain one."""
+
+    def __init__(self, model: Model) -> None:
+        self._plain = model.forward()
+        self._compiled = PackedForward(model.facts, model.module, replace(model.rewrite(), compiled=True))
+        _compile_layers(self._compiled.module, len(model.facts.attention))
+
+    def __call__(self, inputs: Inputs) -> Output:
+        return (self._compiled if inputs.is_decode else self._plain)(inputs)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._plain.embed(ids)
+
+
+def _call_layer(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def compile_layers(module: nn.Module, count: int) -> None:
+def _compile_layers(module: nn.Module, count: int) -> None:
     layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
     if len(layers) != count or any("forward" in vars(layer) for layer in layers):
         raise UnsupportedModelError("it is not a plain stack of layers that each attend once")
@@ -34,8 +52,12 @@ def compile_layers(module: nn.Module, count: int) -> None:
 
 
 def _run_layer(
-    compiled: Callable[..., Any], layer: nn.Module, *args: Any, batchspec_step: Attending, **kwargs: Any
-) -> Any:
+    compiled: Callable[..., object],
+    layer: nn.Module,
+    *args: object,
+    batchspec_step: Attending,
+    **kwargs: object,
+) -> object:
     """Gives the layer a step of its own, so that the compiled code cannot tell one layer from another."""
     whole = batchspec_step
     step = Attending([whole.layers[whole.calls]], whole.batches, whole.backend, whole.drops_softcap)
@@ -53,7 +75,7 @@ def _run_layer(
     return result
 
 
-def _mark_sizes(step: Attending, inputs: list[Any]) -> None:
+def _mark_sizes(step: Attending, inputs: list[object]) -> None:
     mark = torch._dynamo.maybe_mark_dynamic
     for pages in step.layers[0][:2]:
         mark(pages, 0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batchspec.exact.mode import Invariant
-from batchspec.runtime.graphs import Step
+from batchspec.runtime.step import Executor, Step
 from batchspec.sampling.noise import derive_many
 from batchspec.sampling.sequence import Sequence
 from batchspec.sampling.warpers import Warpers, Warping, sampling_backend
@@ -31,7 +31,7 @@ class Rule(NamedTuple):
 
 
 def replayable(rules: list[Rule]) -> bool:
-    """transformers' own code runs on the rows that ask for it, so its shapes depend on the rows."""
+    """Whether no row needs a warper of transformers' own, whose shapes depend on the rows that ask for it."""
     return not any(stage.stock for rule in rules for stage in rule.warpers.steps)
 
 
@@ -64,8 +64,13 @@ def choice(rules: list[Rule], size: int, width: int, backend: str, exact: bool) 
         tokens = [choose(part.start, plan[:, part], *(t[part] for t in inputs)) for part in parts]
         return (torch.cat(tokens) if len(tokens) > 1 else tokens[0],)
 
-    steady = not any(stage.stock for stage in warping.stages)
-    return Step("sampler", (samples, *warping.stages) if steady else None, function, plan.ravel())
+    replays = not any(stage.stock for stage in warping.stages)
+    return Step("sampler", (samples, *warping.stages) if replays else None, function, plan.ravel())
+
+
+def draw(rules: list[Rule], scores: Tensor, *bits: Tensor, backend: str, exact: bool) -> Tensor:
+    """A token, or -1, for each row of `[N, V]` scores."""
+    return Executor(scores.device).run(choice(rules, len(scores), 1, backend, exact), scores, *bits)[0]
 
 
 def chunks(count: int, vocab_size: int) -> list[slice]:

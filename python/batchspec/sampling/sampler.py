@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.cache.queue import Later, now
-from batchspec.drafters.proposer import Draft
-from batchspec.runtime.graphs import Eager, Step
+from batchspec.runtime.step import Executor, Step
 from batchspec.sampling import logprobs
-from batchspec.sampling.choice import Rule, checked, choice, chunks, mask, replayable
+from batchspec.sampling.choice import Rule, checked, choice, chunks, draw, mask, replayable
+from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
 from batchspec.sampling.warpers import warp
 from specdec_kernels import accept
@@ -25,7 +24,7 @@ NO_TOKEN = "no token can be chosen: the scores are NaN, or every token is banned
 
 @dataclass(frozen=True)
 class Sampler:
-    graphs: Eager
+    executor: Executor
     backend: str = "auto"
     exact: bool = False
 
@@ -54,30 +53,23 @@ class Sampler:
         _note_guesses(rows, ahead, tokens)
         return tokens
 
-    def draw(self, rules: list[Rule], scores: Tensor, *bits: Tensor, exact: bool | None = None) -> Tensor:
-        """A token, or -1, for each row of `[N, V]` scores."""
-        step = choice(rules, len(scores), 1, self.backend, self.exact if exact is None else exact)
-        return Eager(scores.device).run(step, scores, *bits)[0]
-
-    def commit(self, rows: list[Sequence], logits: Tensor | Later[Tensor], draft: Draft) -> list[int]:
-        """Extend the rows from `[B, K + 1, V]` logits, and return how many draft tokens each accepted."""
+    def commit(self, rows: list[Sequence], logits: Tensor, draft: Draft) -> list[int]:
+        """Extends the rows from `[B, K + 1, V]` logits, and returns how many draft tokens each accepted."""
         stepwise = {i: row for i, row in enumerate(rows) if row.processors or row.trace is not None}
         others = {i: row for i, row in enumerate(rows) if i not in stepwise}
         accepted = self._commit_at_once(others, logits, draft) if others else {}
-        accepted |= self._commit_stepwise(stepwise, now(logits), draft) if stepwise else {}
+        accepted |= self._commit_stepwise(stepwise, logits, draft) if stepwise else {}
         return [accepted[i] for i in range(len(rows))]
 
-    def _commit_at_once(
-        self, rows: dict[int, Sequence], logits: Tensor | Later[Tensor], draft: Draft
-    ) -> dict[int, int]:
-        """One step and one download. A grammar needs the draft on the host, which `Forcing` has seen to."""
+    def _commit_at_once(self, rows: dict[int, Sequence], logits: Tensor, draft: Draft) -> dict[int, int]:
+        """Commits with one step and one download. Under a grammar the draft is already on the host."""
         count, width = len(draft.counts), max(draft.counts) + 1
         rules = [Rule.of(rows[i]) if i in rows else Rule() for i in range(count)]
-        size = self.graphs.rows(count) if replayable(rules) else count
+        size = self.executor.rows(count) if replayable(rules) else count
         step, top = choice(rules, size, width, self.backend, self.exact), _most_logprobs(rows)
         bits = []
         if any(row.constraint for row in rows.values()):
-            vocab_size = now(logits).shape[2]  # which also lets the device work while the masks are made
+            vocab_size = logits.shape[2]
             allowed = np.full((count, width, -(-vocab_size // 8)), 0xFF, dtype=np.uint8)
             for i, guesses in enumerate(draft.lists()):
                 if i in rows and (constraint := rows[i].constraint):
@@ -102,45 +94,60 @@ class Sampler:
             return (torch.cat(parts, dim=1),)
 
         key = None if step.key is None else (step.key, top)
-        result = self.graphs.run(Step("sampler", key, function, step.plan), logits, draft.tokens, *bits)[0]
+        result = self.executor.run(Step("sampler", key, function, step.plan), logits, draft.tokens, *bits)[0]
         host, accepted = np.array(result.tolist()), {}
         for i, row in rows.items():
             (length, *ids), scored = host[i, : width + 1].tolist(), host[i, width + 1 :].reshape(width, -1)
             before, j = len(row.tokens), 0
-            while _extend(row, ids[j], scored[j]) and j < length:
+            while _append(row, ids[j], scored[j]) and row.settle() and j < length:
                 j += 1
             accepted[i] = min(len(row.tokens) - before, length)
         return accepted
 
     def _commit_stepwise(self, rows: dict[int, Sequence], logits: Tensor, draft: Draft) -> dict[int, int]:
-        """A position at a time, because a processor may keep state and must never see a rejected token."""
+        """Commits a position at a time, since a processor may keep state and must see no rejected token."""
         accepted, going, top = dict.fromkeys(rows, 0), list(rows), _most_logprobs(rows)
-        for j, guesses in enumerate([*now(draft.tokens).T.tolist(), [-1] * len(logits)]):
-            parts = [going[chunk] for chunk in chunks(len(going), logits.shape[2])]
-            found = [self._choose_each([rows[i] for i in p], [logits[i, j] for i in p], top) for p in parts]
-            matched = []
-            for i, (token, *scored) in zip(going, torch.cat(found).tolist(), strict=True):
-                accepted[i] += token == guesses[i] >= 0
-                if _extend(rows[i], token, np.array(scored)) and token == guesses[i]:
-                    matched.append(i)
-            if not (going := matched):
+        for j, guesses in enumerate([*draft.tokens.T.tolist(), [-1] * len(logits)]):
+            for chunk in chunks(len(going), logits.shape[2]):
+                self._append_each([(rows[i], logits[i, j]) for i in going[chunk]], top)
+            matched = [i for i in going if not rows[i].error and rows[i].tokens[-1] == guesses[i]]
+            for i in matched:
+                accepted[i] += 1
+            if not (going := [i for i in going if rows[i].settle() and i in matched]):
                 break
         return accepted
 
-    def _choose_each(self, rows: list[Sequence], logits: list[Tensor], top: int | None) -> Tensor:
-        """Each row's token and its encoded log-probabilities."""
-        scores = torch.cat(list(map(_process, rows, logits)))
-        for n, row in enumerate(rows):
+    def _append_each(self, pairs: list[tuple[Sequence, Tensor]], top: int | None) -> None:
+        """Gives each row a token from its logits, even if a later row's processor raises.
+
+        Otherwise its own processors would see the same history again in the next step.
+        """
+        processed: list[Tensor] = []
+        try:
+            for row, logits in pairs:
+                processed.append(_process(row, logits))
+        finally:
+            if pairs := pairs[: len(processed)]:
+                found = self._choose_each(pairs, processed, top).tolist()
+                for (row, _), (token, *scored) in zip(pairs, found, strict=True):
+                    _append(row, token, np.array(scored))
+
+    def _choose_each(
+        self, pairs: list[tuple[Sequence, Tensor]], processed: list[Tensor], top: int | None
+    ) -> Tensor:
+        """Each row's token and its encoded log-probabilities. It empties `processed`, to spare the memory."""
+        scores = torch.cat(processed)
+        processed.clear()
+        for n, (row, logits) in enumerate(pairs):
             if row.trace is not None:
                 warped = warp(row.warpers, scores[n, None].clone(), self.backend)[0]
-                row.trace.append((logits[n].to(torch.float32, copy=True), warped))
-        tokens = self.draw([Rule.of(row) for row in rows], scores)
+                row.trace.append((logits.to(torch.float32, copy=True), warped))
+        tokens = draw([Rule.of(row) for row, _ in pairs], scores, backend=self.backend, exact=self.exact)
         if top is None:
             return tokens[:, None]
         del scores
-        return torch.cat(
-            [tokens[:, None], logprobs.encode(torch.stack(logits), tokens, top, self.exact)], dim=1
-        )
+        raw = torch.stack([logits for _, logits in pairs])
+        return torch.cat([tokens[:, None], logprobs.encode(raw, tokens, top, self.exact)], dim=1)
 
     def _guess_in_grammar(self, rows: list[Sequence], ahead: int, logits: Tensor) -> Tensor:
         size, width, vocab_size = logits.shape
@@ -152,7 +159,8 @@ class Sampler:
                     allowed = row.constraint.allowed(row.tokens, row.constraint.guesses[: ahead + j])
                     bits[i] = allowed[: bits.shape[1]]  # a draft's vocabulary may be the smaller
             rules = [Rule.of(row, ahead + j) for row in rows]
-            columns.append(self.draw(rules, logits[:, j], torch.from_numpy(bits), exact=False).clamp_(min=0))
+            tokens = draw(rules, logits[:, j], torch.from_numpy(bits), backend=self.backend, exact=False)
+            columns.append(tokens.clamp_(min=0))
             _note_guesses(rows, ahead + j, columns[-1].tolist())
         return torch.stack(columns, dim=1).flatten()
 
@@ -168,16 +176,18 @@ def _most_logprobs(rows: dict[int, Sequence]) -> int | None:
     return max((row.num_top_logprobs for row in rows.values() if row.logprobs is not None), default=None)
 
 
-def _extend(row: Sequence, token: int, scored: np.ndarray) -> bool:
+def _append(row: Sequence, token: int, scored: np.ndarray) -> bool:
+    """Gives the row its token, or fails it if that is -1. Returns whether it got one."""
     if token < 0:
         row.fail((row.constraint and row.constraint.failure(row.tokens)) or NO_TOKEN)
         return False
     logprobs.record(row, scored)
-    return row.commit(token)
+    row.append(token)
+    return True
 
 
 def _process(row: Sequence, logits: Tensor) -> Tensor:
-    """A grammar masks before the processors, which may include warpers, and after, since they may unmask."""
+    """Runs the row's processors. A grammar masks before, as they may warp, and after, as they may unmask."""
     bits, scores = None, logits[None].to(torch.float32, copy=True)
     if row.constraint:
         bits = upload(torch.from_numpy(row.constraint.allowed(row.tokens, [])), scores.device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from batchspec.cache.row import Media
 from batchspec.sampling.constraint import Constraint
 from batchspec.sampling.warpers import Warpers
 
@@ -34,10 +35,12 @@ class Sequence:
     prompt_logprobs: list[float | None] | None = None  # [None] until scored; a prompt's samples share it
     skip_special_tokens: bool = True
     opens_turn: bool = False  # the answer is a new chat message, and does not continue the prompt's text
+    media: tuple[Media, ...] = ()
+    _unasked: tuple[Callable[[list[int]], bool], ...] | None = None  # the checks that its last token awaits
 
     @property
     def shares_prefix(self) -> bool:
-        """The first sample is meant to score the prompt, which takes the logits of every position."""
+        """Whether its prompt may be taken from other rows. Scoring one takes the logits of every position."""
         return self.prompt_logprobs is None or self.sample > 0
 
     @property
@@ -52,13 +55,20 @@ class Sequence:
     def remaining(self) -> int:
         return self.max_length - len(self.tokens)
 
-    def commit(self, token: int) -> bool:
-        """Append a token, and say whether more may follow."""
+    def append(self, token: int) -> None:
+        """Adds a token. `settle` then decides whether it is the last."""
         self.tokens.append(token)
-        if token in self.eos or any(check(self.tokens) for check in self.stop_checks):
-            self.finish_reason = "stop"
-        elif not self.remaining:
-            self.finish_reason = "length"
+        self._unasked = self.stop_checks
+
+    def settle(self) -> bool:
+        """Whether more tokens may follow. If a check raises, the next call goes on with that check."""
+        if self._unasked is not None and self.finish_reason is None:
+            stops = self.tokens[-1] in self.eos
+            while self._unasked and not stops:
+                stops, self._unasked = self._unasked[0](self.tokens), self._unasked[1:]
+            self._unasked = None
+            if stops or len(self.tokens) >= self.max_length:
+                self.finish_reason = "stop" if stops else "length"
         return self.finish_reason is None
 
     def fail(self, cause: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from transformers import LogitsProcessor
 
 from specdec_kernels.ops.sampling import drop_tail, keep_top_k
 from specdec_kernels.transfer import upload
@@ -39,8 +40,8 @@ def _eta(scores: Tensor, floors: Tensor, backend: str) -> None:
     _epsilon(scores, floors, backend)
 
 
-def _stock(scores: Tensor, steps: list[Any]) -> None:
-    """Each row has an equal warper, or None. A sort takes many copies, so a call gets a quarter at most."""
+def _stock(scores: Tensor, steps: list[LogitsProcessor]) -> None:
+    """Applies each row's warper, or None. They are equal. Sorts take many copies, so it goes by quarters."""
     most = -(-len(scores) // 4)
     for (_, lacks), run in itertools.groupby(range(len(steps)), lambda i: (i // most, steps[i] is None)):
         if not lacks:
@@ -51,7 +52,7 @@ def _stock(scores: Tensor, steps: list[Any]) -> None:
 
 class _Kind(NamedTuple):
     apply: Callable[[Tensor, Tensor, str], None]  # to scores, each row's fp32 value, and a backend
-    value: Callable[[Any], float]  # of a warper
+    value: Callable[[LogitsProcessor], float]  # of a warper
     neutral: float = 0.0
 
 
@@ -82,10 +83,10 @@ class Stage(NamedTuple):
 class Warpers:
     """A row's processors that read no history."""
 
-    steps: dict[Stage, Any] = field(default_factory=dict)
+    steps: dict[Stage, LogitsProcessor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, steps: Iterable[Any]) -> "Warpers":
+    def of(cls, steps: Iterable[LogitsProcessor]) -> "Warpers":
         staged, stage = {}, Stage(0, -1)
         for step in steps:
             kind = WARPERS.index(type(step))
@@ -120,7 +121,7 @@ class Warping:
         self.values = values.reshape(len(values), size * width)
 
     def apply(self, scores: Tensor, values: Tensor, backend: str, first: int = 0) -> None:
-        """In place, to contiguous fp32 scores from the position `first` on, with their part of `values`."""
+        """Warps in place contiguous fp32 scores from the position `first` on, with their part of `values`."""
         for stage, own in zip(self.stages, values, strict=True):
             if stage.stock:
                 steps = [row.steps.get(stage) for row in self._rows for _ in range(self._width)]

@@ -2,60 +2,55 @@
 
 from dataclasses import replace
 
-from batchspec.decoder import Decoder
+from batchspec.decoder import Decoder, assembly_of
+from batchspec.drafters.model import ModelDraft
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.quantized import QuantizedModel
-from batchspec.model.source import Model
+from batchspec.runtime.source import ModelSource, Prepared
 from specdec_kernels.backends import select
 
 
 def report(decoder: Decoder, draft: str | None) -> str:
-    parts = decoder._parts
+    parts = assembly_of(decoder)
     lines = [
-        *_describe(parts.target),
-        _line("exact", _why_not_exact(parts.target), "yes" if parts.target.exact else "yes, with --exact"),
+        *_describe(parts.target.prepare()),
+        _line("exact", _why_not_exact(parts.target), "yes" if parts.options.exact else "yes, with --exact"),
     ]
-    if parts.draft is not None:
-        lines += _describe(parts.draft)
-        if isinstance(parts.draft, QuantizedModel):
-            lines += _describe_int8(parts.draft)
+    if isinstance(parts.draft, ModelDraft):
+        lines += _describe(prepared := parts.draft.source.prepare())
+        if prepared.model.options.quantization:
+            why_not_native = prepared.native if isinstance(prepared.native, str) else None
+            lines += [_line("int8", prepared.why_not_quantized), _line("native forward", why_not_native)]
     elif draft is not None:
         lines.append(f"draft: {draft}")
     return "\n".join(lines)
 
 
-def _describe(model: Model) -> list[str]:
-    facts = model.facts()
-    why_not_ragged = model.why_not_ragged(facts)
-    kernels = {"realign": model.backend} if why_not_ragged else {"attention": model.compute_backend}
-    kernels |= dict.fromkeys(["linear", *["state"] * bool(facts.states)], model.compute_backend)
+def _describe(prepared: Prepared) -> list[str]:
+    module, options, facts = prepared.model.module, prepared.model.options, prepared.model.facts
+    kernels = {"realign": options.backend} if facts.why_not_ragged else {"attention": options.compute_backend}
+    kernels |= dict.fromkeys(["linear", *["state"] * bool(facts.states)], options.compute_backend)
     chosen = {
         family: select(name, family, facts.device).__name__.split(".")[1] for family, name in kernels.items()
     }
-    why_not_shared = None if model.prefix_sharing else "it is turned off"
+    why_not_shared = None if options.prefix_sharing else "it is turned off"
     if facts.states:
         why_not_shared = "its recurrent state cannot be taken from the middle of another row"
-    shared = "only between equal prompts, because the layout is aligned" if why_not_ragged else "yes"
-    dtype = str(model.module.dtype).removeprefix("torch.")
+    shared = "only between equal prompts, because the layout is aligned" if facts.why_not_ragged else "yes"
+    dtype = str(module.dtype).removeprefix("torch.")
     return [
-        f"{model.name}: {type(model.module).__name__}, {dtype} on {facts.device}",
-        _line("layout", why_not_ragged, "ragged", "aligned"),
+        f"{options.name}: {type(module).__name__}, {dtype} on {facts.device}",
+        _line("layout", facts.why_not_ragged, "ragged", "aligned"),
         _line("backend", None, ", ".join(f"{name} for {family}" for family, name in chosen.items())),
-        _line("graphs", model.why_not_graphs(facts)),
+        _line("graphs", prepared.why_not_graphs),
         _line("prefix sharing", why_not_shared, shared),
     ]
 
 
-def _describe_int8(model: QuantizedModel) -> list[str]:
-    why_not = model.why_not_int8()
-    return [_line("int8", why_not), _line("native forward", why_not or model.why_not_stacked)]
-
-
-def _why_not_exact(model: Model) -> str | None:
-    if model.backend == "reference":
+def _why_not_exact(target: ModelSource) -> str | None:
+    if target.options.backend == "reference":
         return "it needs a native backend"
     try:
-        replace(model, exact=True, compile=False, cuda_graphs=False)
+        ModelSource(target.source, replace(target.options, exact=True, compile=False, cuda_graphs=False))
     except UnsupportedModelError as error:
         return str(error).partition(": ")[2]
     return None

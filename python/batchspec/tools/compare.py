@@ -4,11 +4,12 @@ import json
 import statistics
 import time
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from batchspec.decoder import Decoder, _many
-from batchspec.messages import Request
+from batchspec.decoder import Decoder, assembly_of, many
+from batchspec.messages import Request, as_request
 from batchspec.tools.baseline import (
     Mismatch,
     Tokens,
@@ -156,7 +157,7 @@ def agreement(named: dict[str, Comparison]) -> list[str]:
 
 def _token_ids(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int) -> list[Tokens]:
     """The prompts as the decoder itself reads them, with its errors for bad ones."""
-    prompts = list(_many(prompts))
+    prompts = list(many(prompts))
     if not prompts:
         raise ValueError("there are no prompts to compare")
     for index, prompt in enumerate(prompts):
@@ -164,5 +165,5 @@ def _token_ids(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int) ->
             raise ValueError(
                 f"prompt {index} has settings of its own, which a batch of `generate` cannot honour"
             )
-    with decoder.engine(max_new_tokens=max_new_tokens, do_sample=False) as engine:
-        return [list(row.tokens) for prompt in prompts for row in engine._add(prompt, {})]
+    with closing(assembly_of(decoder).engine({"max_new_tokens": max_new_tokens, "do_sample": False})) as core:
+        return [list(row.tokens) for prompt in prompts for row in core.add(as_request(prompt, {}))]

@@ -1,13 +1,13 @@
 """Drafts a whole block in one forward, for DFlash. Entry i of the cache comes from the target's state i."""
 
-from typing import Any
-
 from torch import Tensor
 
-from batchspec.cache.base import Row, Span
+from batchspec.cache.batch import Batch, Span
 from batchspec.cache.pages import SIZE
-from batchspec.cache.queue import Later
-from batchspec.drafters.heads.proposer import HeadProposer, joined, padded
+from batchspec.cache.row import Row
+from batchspec.drafters.heads.proposer import HeadProposer, joined, packed, padded
+from batchspec.runtime.step import Step
+from batchspec.sampling.sequence import Sequence
 
 
 class BlockProposer(HeadProposer):
@@ -16,8 +16,8 @@ class BlockProposer(HeadProposer):
     def _most(self, row: Row) -> int:
         return self._network.block_size - 1 if self._is_current(row) else 0
 
-    def _append(self, spans: list[Span], hidden: Later[Tensor], steady: bool) -> None:
-        """The context attends to nothing, so its keys and values go straight to their pages."""
+    def _append(self, spans: list[Span], hidden: Tensor, is_decode: bool) -> None:
+        """Writes the keys and values straight to their pages, since the context attends to nothing."""
         batch = self._cache.batch({span.row: [0] * span.length for span in spans})
         tokens = [
             (span.offset + i, span.position + i, n)
@@ -26,31 +26,33 @@ class BlockProposer(HeadProposer):
         ]
 
         def function(plans: list[Tensor], hidden: Tensor) -> tuple[Tensor, ...]:
-            inputs, (sources, positions, owners) = batch.unpack(plans[0], hidden[:0]), plans[1:]
-            numbers, slots = inputs.batch.table[:, 3:][owners, positions // SIZE].long(), positions % SIZE
+            layout, (sources, positions, rows) = packed(batch.unpack(plans[0], hidden[:0])), plans[1:]
+            numbers, slots = layout.batch.table[:, 3:][rows, positions // SIZE].long(), positions % SIZE
             for pages, entries in zip(
-                inputs.pages, self._network.context(hidden[sources], positions), strict=True
+                layout.pages, self._network.context(hidden[sources], positions), strict=True
             ):
                 pages[numbers, :, slots] = entries
             return (entries,)  # something to check a graph by
 
-        parts = [batch, *(padded(column, batch.num_logits) for column in zip(*tokens, strict=True))]
-        self._defer(joined("draft's context", steady or None, function, parts, batch.addresses), hidden)
+        parts: list[Batch | Step | list[int]] = [
+            batch,
+            *(padded([*column], batch.num_logits) for column in zip(*tokens, strict=True)),
+        ]
+        self._run(joined("draft's context", is_decode or None, function, parts, batch.addresses), hidden)
 
-    def _drafting(self, rows: list[Row], width: int) -> tuple[Any, ...]:
-        """The block is always whole, as in training. Only the wanted positions are scored."""
+    def _drafting(self, rows: list[Sequence], width: int) -> tuple[Step, list[Tensor]]:
+        """Runs the whole block, as in training, and scores only the wanted positions."""
         block, size = self._network.block_size, self._padded(len(rows))
         batch = self._cache.batch(
             {row: [row.tokens[-1], *[self._network.mask_token_id] * (block - 1)] for row in rows}
         )
         guess = self._guess(rows, 0, size, width)
-        picks = [i * block + 1 + ahead for i in range(len(rows)) for ahead in range(width)]
+        logits_indices = [i * block + 1 + ahead for i in range(len(rows)) for ahead in range(width)]
 
         def function(plans: list[Tensor]) -> tuple[Tensor, ...]:
             inputs = batch.unpack(plans[0], plans[0][:0])
-            logits = self._network(inputs.ids, inputs.positions, self._pages(inputs), plans[1])
+            logits = self._network(inputs.ids[0], inputs.positions[0], self._pages(inputs), plans[1])
             return (guess.function(plans[2], logits)[0].view(size, width),)
 
-        return (
-            joined("draft", width, function, [batch, padded(picks, size * width), guess], batch.addresses),
-        )
+        parts: list[Batch | Step | list[int]] = [batch, padded(logits_indices, size * width), guess]
+        return joined("draft", width, function, parts, batch.addresses), []

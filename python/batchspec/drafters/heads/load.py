@@ -12,7 +12,7 @@ from batchspec.drafters.heads.eagle3 import Eagle3, is_eagle3
 from batchspec.drafters.heads.head import Head, place_of
 from batchspec.drafters.heads.mtp import Mtp
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.probe.layout import refusing
+from batchspec.model.probe.refusal import refusing
 
 
 def load_head(name: str, target: Any, hub: Mapping[str, Any]) -> Head | None:

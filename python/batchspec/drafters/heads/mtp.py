@@ -18,7 +18,7 @@ from batchspec.drafters.heads.head import Head, embed, place_of, vocab_size
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import Attention
 from batchspec.model.probe.attention import SURVEY, Survey
-from batchspec.model.probe.layout import refusing
+from batchspec.model.probe.refusal import refusing
 from batchspec.model.rewrite.clone import clone
 
 # The parts around the layer, by the names that DeepSeek, Qwen, Ernie and others give them.

@@ -1,12 +1,13 @@
 """A head as a decoder holds it: opened as a proposer for each engine."""
 
 import copy
-from dataclasses import dataclass, replace
-from typing import Any
+import threading
+from dataclasses import replace
 
 import torch
+from transformers import PreTrainedModel
 
-from batchspec.cache.base import few_sizes
+from batchspec.cache.buckets import graph_bucket
 from batchspec.cache.memory import Memory
 from batchspec.cache.meter import Meter
 from batchspec.drafters.heads.block import BlockProposer
@@ -16,89 +17,84 @@ from batchspec.drafters.heads.head import Head, place_of
 from batchspec.drafters.heads.proposer import HeadCache
 from batchspec.drafters.proposer import DraftCost, Proposer
 from batchspec.errors import UnsupportedModelError
+from batchspec.model.changes import Snapshot
 from batchspec.model.facts import ModelFacts
 from batchspec.model.forward.packed import RAGGED
-from batchspec.model.quantized import why_not_int8
-from batchspec.model.rewrite.fusions import fuse, has_fused_kernels
-from batchspec.model.rewrite.linears import use_linear_op
-from batchspec.model.rewrite.norms import fuse_norms
-from batchspec.model.source import Model
-from batchspec.model.weights.int8 import Int8Copy
-from batchspec.runtime.graphs import Eager, Graphs
-from batchspec.runtime.workspace import Workspace, fingerprint
+from batchspec.model.model import ModelOptions
+from batchspec.model.rewrite import fusions
+from batchspec.model.rewrite.passes import Rewrite, rewrite
+from batchspec.model.weights.copy import QuantizedCopy
+from batchspec.runtime.eligibility import why_not_quantized
+from batchspec.runtime.graphs import Graphs
+from batchspec.runtime.step import Executor
+from batchspec.runtime.workspace import Workspace
+from batchspec.sampling.sampler import Sampler
 from specdec_kernels.backends import load, select
 
 
-@dataclass
 class HeadSource:
-    head: Head
-    target: Model
-    quantization: str | None = None
+    """The head follows its target to another device or dtype, and is replayed if the target is."""
 
-    def __post_init__(self) -> None:
-        if self.target.cuda_graphs is True and self._attends_on_host():
+    def __init__(self, head: Head, target: PreTrainedModel, options: ModelOptions) -> None:
+        self._head, self._target, self._options = head, target, options
+        self._backend, device = options.compute_backend, place_of(target)[0]
+        self._copy, self._lock = (
+            QuantizedCopy(options.quantization or "auto", self._backend),
+            threading.Lock(),
+        )
+        if options.cuda_graphs is True and self._attends_on_host(device):
             raise UnsupportedModelError(
                 "cuda_graphs=True cannot serve the draft: the reference attention reads values on the host"
             )
-        self._int8 = Int8Copy(self.target.compute_backend)
-        if self._quantizes():
-            self._int8.follow(self.head.borrowing(self.target.module))
+        if not why_not_quantized(options, device):
+            self._network(device, self._snapshot(quantized=True), replays=False)
 
     @property
     def cost(self) -> DraftCost:
-        share = _weights_read(self.head.borrowing(self.target.module)) / self.target.module.num_parameters()
-        if self._quantizes():
-            share /= self.target.module.dtype.itemsize
-        if isinstance(self.head, DFlash):
-            return DraftCost(share, self.head.block_size - 1, per_token=False)
+        network = self._head.borrowing(self._target)
+        parts = (part for part in network.children() if part is not network.embed_tokens)
+        share = (
+            sum(weight.numel() for part in parts for weight in part.parameters())
+            / self._target.num_parameters()
+        )
+        if not why_not_quantized(self._options, place_of(self._target)[0]):
+            share /= self._target.dtype.itemsize
+        if isinstance(self._head, DFlash):
+            return DraftCost(share, self._head.block_size - 1, per_token=False)
         return DraftCost(share)
 
-    def open(self, facts: ModelFacts, workspace: Workspace, meter: Meter, sampler: Any) -> Proposer:
-        """The head follows its target to another device or dtype, and is replayed if the target is."""
-        target, place = self.target.module, place_of(self.target.module)
-        if place != ((keys := self.head.attention[0].keys).device, keys.dtype):
-            self.head = copy.deepcopy(self.head).to(*place)
-        graphs: Eager = sampler.graphs
-        if replays := isinstance(graphs, Graphs) and not self._quantizes() and not self._attends_on_host():
-            parts = self.head, target.get_input_embeddings(), target.get_output_embeddings()
-            version = tuple(map(fingerprint, parts))
-            network, memory = workspace.keep("draft", version, lambda: self._network(place[0], replays))
+    def open(self, target: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
+        device, dtype = place_of(self._target)
+        if (device, dtype) != ((keys := self._head.attention[0].keys).device, keys.dtype):
+            self._head = copy.deepcopy(self._head).to(device, dtype)
+        snapshot = self._snapshot(quantized := not why_not_quantized(self._options, device))
+        executor = sampler.executor
+        if replays := isinstance(executor, Graphs) and not quantized and not self._attends_on_host(device):
+            network, memory = workspace.keep(
+                "draft", snapshot, None, lambda: self._network(device, snapshot, True)
+            )
         else:
-            network, memory, graphs = self._network(place[0], replays), Memory(), workspace.eager(place[0])
-        kind = BlockProposer if isinstance(self.head, DFlash) else ChainProposer
+            network, memory, executor = self._network(device, snapshot, False), Memory(), Executor(device)
+        kind = BlockProposer if isinstance(self._head, DFlash) else ChainProposer
         cache = HeadCache(
-            *(replace(facts, device=place[0]), memory, meter),
-            *(self.target.prefix_sharing and not facts.states, few_sizes if replays else None),
+            *(replace(target, device=device), memory, meter),
+            *(self._options.prefix_sharing and not target.states, graph_bucket if replays else None),
             heads=[heads for layer in network.attention for heads in (layer.keys, layer.values)],
             lookahead=kind.lookahead,
         )
-        return kind(network, cache, graphs, sampler.guess, self.target.compute_backend)
+        return kind(network, cache, executor, sampler, self._backend)
 
-    def _attends_on_host(self) -> bool:
-        """An aligned target can be replayed without a native attention kernel, but a head cannot."""
-        kernels = select(self.target.compute_backend, "attention", place_of(self.target.module)[0])
-        return kernels is load("reference", "attention")
+    def _attends_on_host(self, device: torch.device) -> bool:
+        """Whether it lacks a native attention kernel. An aligned target can be replayed without one."""
+        return select(self._backend, "attention", device) is load("reference", "attention")
 
-    def _quantizes(self) -> bool:
-        device, required = place_of(self.target.module)[0], self.quantization == "int8"
-        return bool(self.quantization) and not why_not_int8(self.target, device, required)
+    def _snapshot(self, quantized: bool) -> Snapshot:
+        borrowed = self._target.get_input_embeddings(), self._target.get_output_embeddings()
+        return Snapshot(self._head, *borrowed, checksum_backend=self._backend if quantized else None)
 
-    def _network(self, device: torch.device, replays: bool) -> Any:
-        network, backend = self.head.borrowing(self.target.module, RAGGED), self.target.compute_backend
-        if self._quantizes():
-            self._int8.follow(network)
-            network = self._int8.clone(network)
-        use_linear_op(network, backend, always=False)
-        if replays and has_fused_kernels(backend, device):
-            fuse(network, backend, device)
-        fuse_norms(network)
-        return network
-
-
-def _weights_read(network: Any) -> int:
-    return sum(
-        weight.numel()
-        for part in network.children()
-        if part is not network.embed_tokens
-        for weight in part.parameters()
-    )
+    def _network(self, device: torch.device, snapshot: Snapshot, replays: bool) -> Head:
+        network = self._head.borrowing(self._target)
+        with self._lock:
+            layers = self._copy.follow(network, snapshot) if snapshot.contents else {}
+        fused = replays and fusions.has_fused_kernels(self._backend, device)
+        return rewrite(network, Rewrite(self._backend, device, RAGGED, layers, fused=fused))

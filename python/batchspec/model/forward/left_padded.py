@@ -1,45 +1,44 @@
 """A model's forward on a left-padded rectangle, under its own attention."""
 
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from batchspec.cache.aligned import Aligned
+from batchspec import hf_private
+from batchspec.cache.batch import Inputs, LeftPadded
 from batchspec.model.facts import ModelFacts
-from batchspec.runtime.capture import FilledConstants
+from batchspec.model.forward.folded import FOLDED
+from batchspec.model.forward.module import ModuleForward
+from batchspec.model.forward.protocol import Output
+from batchspec.model.modes import without_cudnn_attention
+from batchspec.model.rewrite.passes import Rewrite
 
 
-@dataclass
-class LeftPaddedForward:
-    facts: ModelFacts
-    module: nn.Module
+class LeftPaddedForward(ModuleForward):
+    def __init__(self, facts: ModelFacts, model: PreTrainedModel, how: Rewrite) -> None:
+        folds = facts.drops_softcap and hf_private.takes_attention_functions(model)
+        super().__init__(facts, model, replace(how, attention=FOLDED if folds else None, left_padded=True))
 
-    def __call__(self, inputs: Aligned, steady: bool = False) -> tuple[Tensor, ...]:
-        cursor, room = inputs.cursor, inputs.ids.shape[1]
-        fresh: Any = slice(cursor, None)
+    def __call__(self, inputs: Inputs) -> Output:
+        assert isinstance(inputs.layout, LeftPadded)
+        kv, mask, cursor, num_logits, num_drafts, order = inputs.layout
+        fresh: slice | Tensor = slice(cursor, None)
         if isinstance(cursor, Tensor):
-            fresh = cursor + torch.arange(room, device=cursor.device)
-        pairs = zip(inputs.kv[::2], inputs.kv[1::2], strict=True)
-        layers = [_Layer(*pair, cursor, fresh, has_drafts=inputs.num_logits > 1) for pair in pairs]
+            fresh = cursor + torch.arange(inputs.ids.shape[1], device=cursor.device)
+        layers = [_Layer(*pair, cursor, fresh, num_drafts) for pair in zip(kv[::2], kv[1::2], strict=True)]
         # Masks are sized by the first layer, so an attending one stands in for each that does not attend.
-        named = dict(zip(self.facts.cached_layers, layers, strict=True))
-        layers = [named.get(index, layers[0]) for index in range(max(named, default=-1) + 1)]
-        with FilledConstants() if isinstance(cursor, Tensor) else nullcontext():
-            logits = self.facts.logits(
-                self.module,
-                input_ids=inputs.ids,
-                position_ids=inputs.positions,
-                attention_mask=inputs.mask,
-                logits_to_keep=inputs.num_logits,
-                cache=Cache(layers=layers),
-            )[:, -inputs.num_logits :]
-        if inputs.order is not None:
-            logits = logits[inputs.order.to(logits.device)]
-        return (logits.flatten(0, 1),)
+        named = dict(zip(self._facts.cached_layers, layers, strict=True))
+        cache = Cache(layers=[named.get(index, layers[0]) for index in range(max(named, default=-1) + 1)])
+        with without_cudnn_attention, _FilledConstants() if isinstance(cursor, Tensor) else nullcontext():
+            logits, hidden = self._run(inputs, cache, attention_mask=mask, logits_to_keep=num_logits)
+        logits = logits[:, -num_logits:]
+        return Output((logits if order is None else logits[order.to(logits.device)]).flatten(0, 1), hidden)
 
 
 class _Layer(CacheLayerMixin):
@@ -48,20 +47,22 @@ class _Layer(CacheLayerMixin):
     is_sliding = False
 
     def __init__(
-        self, keys: Tensor, values: Tensor, cursor: int | Tensor, fresh: Any, has_drafts: bool
+        self, keys: Tensor, values: Tensor, cursor: int | Tensor, fresh: slice | Tensor, num_drafts: int
     ) -> None:
         super().__init__()
         self.keys, self.values, self.is_initialized = keys, values, True
         self.is_compileable = isinstance(cursor, Tensor)  # so that a mask is built, and is not read
-        self._length, self._fresh, self._has_drafts = cursor, fresh, has_drafts
+        self._length, self._fresh, self._num_drafts = cursor, fresh, num_drafts
 
-    def lazy_initialization(self, *args: Any) -> None:
+    def lazy_initialization(self, *args: object) -> None:
         """The buffers already exist."""
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
         for buffer, states in ((self.keys, keys), (self.values, values)):
-            # A mask does not hide a draft's NaN from the tokens before it. Its own logits stay NaN.
-            buffer[:, :, self._fresh] = states.nan_to_num(0, 0, 0) if self._has_drafts else states
+            if self._num_drafts:  # a mask does not hide their NaN from earlier tokens. Their logits keep it.
+                states = states if all(states.stride()) else states.clone()
+                states[:, :, -self._num_drafts :].nan_to_num_(0, 0, 0)
+            buffer[:, :, self._fresh] = states
         if isinstance(self._length, int):
             self._length = self.keys.shape[2]
         return self.keys, self.values
@@ -74,3 +75,24 @@ class _Layer(CacheLayerMixin):
 
     def get_max_length(self) -> int:
         return -1
+
+
+class _FilledConstants(TorchFunctionMode):
+    """Makes `torch.tensor(0.0, device=...)` by a fill, since no graph can hold a copy from the host."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if is_constant(func, args, kwargs):
+            func, args = torch.full, ((), *args)
+        return func(*args, **kwargs)
+
+
+def is_constant(func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether a call makes a tensor of one number on a named device."""
+    return func is torch.tensor and "device" in kwargs and bool(args) and type(args[0]) in (bool, int, float)

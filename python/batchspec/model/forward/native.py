@@ -1,75 +1,61 @@
 """A packed forward in one native call, for a model that a check shows to compute what a Llama does."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from batchspec.cache.packing import Packed
+from batchspec.cache.batch import Inputs, Packed
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import Attention, ModelFacts
-from batchspec.model.probe.layout import refusing
+from batchspec.model.forward.protocol import Output
 from batchspec.model.rewrite.clone import clone
-from batchspec.model.weights.int8 import Int8Copy
-from batchspec.runtime.runner import Forward
-from specdec_kernels import RaggedBatch
+from batchspec.model.weights.int8 import Int8Linear
+from batchspec.model.weights.protocol import QuantizedLayer
 from specdec_kernels.int8_weights import Int8Weight, Layer, Norm
 from specdec_kernels.ops.stack import Stack
 
-_SAMPLE_TOKENS = 24
-
 
 @dataclass
-class StackedForward:
+class NativeForward:
+    """It keeps nothing from one forward to the next, so engines may share it."""
+
     stack: Stack
     embeddings: nn.Module  # these two are the model's own code
     rotary: nn.Module
 
     @classmethod
-    def of(cls, facts: ModelFacts, model: Any, copy: Int8Copy) -> "StackedForward":
-        """Looks for the parts where transformers' Llama keeps them. Only `check` can tell if that is all."""
-        weights = {model.get_submodule(name): layer.weight for name, layer in copy.layers.items()}
+    def of(
+        cls, facts: ModelFacts, model: PreTrainedModel, quantized: Mapping[str, QuantizedLayer], backend: str
+    ) -> "NativeForward":
+        """Looks for the parts where transformers' Llama keeps them. Only a probe can tell if that is all."""
+        weights = {
+            model.get_submodule(name): layer.weight
+            for name, layer in quantized.items()
+            if isinstance(layer, Int8Linear)
+        }
         try:
             body = model.base_model
             layers = [_layer(*pair, weights) for pair in zip(body.layers, facts.attention, strict=True)]
             (head,) = _weights(weights, model.get_output_embeddings())
-            stack = Stack(layers, _norm(body.norm), head, copy.backend)
+            stack = Stack(layers, _norm(body.norm), head, backend)
             return cls(stack, clone(model.get_input_embeddings()), clone(body.rotary_emb))
         except (AttributeError, TypeError, ValueError) as error:
             raise UnsupportedModelError(f"its parts are not a Llama's: {error}") from error
 
-    def __call__(self, inputs: Packed, steady: bool = False) -> tuple[Tensor, ...]:
-        like = torch.empty(0, dtype=torch.float32)
-        cosines, sines = self.rotary(like, inputs.positions[None])
+    def __call__(self, inputs: Inputs) -> Output:
+        assert isinstance(inputs.layout, Packed)
+        embeddings = self.embed(inputs.ids) if inputs.embeddings is None else inputs.embeddings
+        cosines, sines = self.rotary(torch.empty(0, dtype=torch.float32), inputs.positions)
         rotations = torch.stack([cosines[0], sines[0]], 1)[..., : cosines.shape[2] // 2].contiguous()
-        return (self.stack(self.embeddings(inputs.ids), rotations, inputs.pages, inputs.batch, inputs.picks),)
+        return Output(self.stack(embeddings[0], rotations, *inputs.layout))
 
-    def check(self, facts: ModelFacts, own: Forward, rounded: Forward) -> None:
-        """Raises unless it is about as near to the model's `own` forward as that is on `rounded` weights."""
-        with refusing():
-            expected, *found = (_sample_logits(facts, forward) for forward in (own, rounded, self))
-        # Medians, because rounding can throw a single token far off.
-        allowed, errors = (
-            ((one - expected).norm(dim=2) / expected.norm(dim=2)).median(1).values for one in found
-        )
-        if not (errors <= 1.5 * allowed + 1e-3).all():
-            raise UnsupportedModelError(f"a Llama's logits differ from its own by {errors.max():.1%}")
-
-
-def _sample_logits(facts: ModelFacts, forward: Forward) -> Tensor:
-    """Of two rows, the second at the end of the context, where some models scale their attention."""
-    count = min(_SAMPLE_TOKENS, facts.max_length - 1)
-    steps, end = torch.arange(count), min(facts.max_length - 1, 1 << 20)
-    ids = (facts.vocab_size // 3 + 7 * torch.arange(2 * count)) % facts.vocab_size
-    pages = [
-        torch.zeros((2, heads.number, RaggedBatch.PAGE_SIZE, heads.dim), dtype=heads.dtype)
-        for heads in facts.ragged_heads
-    ]
-    batch = RaggedBatch.plan([0, 0], [count, count], [[0], [1]])
-    positions, picks = torch.cat([steps, end - count + steps]), torch.arange(2 * count)
-    logits = forward(Packed(ids=ids, positions=positions, picks=picks, batch=batch, pages=pages), False)[0]
-    return (logits.float() - logits.float().mean(1, keepdim=True)).unflatten(0, (2, -1))
+    def embed(self, ids: Tensor) -> Tensor:
+        embeddings: Tensor = self.embeddings(ids)
+        return embeddings
 
 
 def _layer(layer: Any, facts: Attention, weights: dict[nn.Module, Int8Weight]) -> Layer:

@@ -1,15 +1,17 @@
 """A model's forward on packed tokens, whose keys and values live in pages."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
-from batchspec.cache.packing import Packed
+from batchspec.cache.batch import Inputs, Packed
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
+from batchspec.model.forward.module import ModuleForward
+from batchspec.model.forward.protocol import Output
+from batchspec.model.rewrite.passes import Rewrite
 from specdec_kernels import RaggedBatch, ragged_attention
 
 RAGGED = "batchspec_ragged"
@@ -30,27 +32,20 @@ class Attending:
             raise UnsupportedModelError(f"it attended {self.calls} times instead of {len(self.layers)}")
 
 
-@dataclass
-class PackedForward:
-    facts: ModelFacts
-    module: nn.Module  # a copy that calls the attention function named `RAGGED`
-    backend: str
-    steady_module: nn.Module | None = None  # another, for steady batches
+class PackedForward(ModuleForward):
+    def __init__(self, facts: ModelFacts, model: PreTrainedModel, how: Rewrite) -> None:
+        super().__init__(facts, model, replace(how, attention=RAGGED))
 
-    def __call__(self, inputs: Packed, steady: bool = False) -> tuple[Tensor, ...]:
-        windows = (layer.window for layer in self.facts.attention)
-        layers = list(zip(inputs.pages[::2], inputs.pages[1::2], windows, strict=True))
-        batches = {device: inputs.batch.to(device) for device in {pages.device for pages in inputs.pages}}
-        state = Attending(layers, batches, self.backend, self.facts.drops_softcap)
-        logits = self.facts.logits(
-            self.steady_module if steady and self.steady_module is not None else self.module,
-            input_ids=inputs.ids[None],
-            position_ids=inputs.positions[None],
-            logits_to_keep=inputs.picks,
-            batchspec_step=state,
-        )
+    def __call__(self, inputs: Inputs) -> Output:
+        assert isinstance(inputs.layout, Packed)
+        pages, batch, logits_indices = inputs.layout
+        windows = (layer.window for layer in self._facts.attention)
+        layers = list(zip(pages[::2], pages[1::2], windows, strict=True))
+        batches = {device: batch.to(device) for device in {tensor.device for tensor in pages}}
+        state = Attending(layers, batches, self._backend, self._facts.drops_softcap)
+        logits, hidden = self._run(inputs, logits_to_keep=logits_indices, batchspec_step=state)
         state.check_done()
-        return (logits[0],)
+        return Output(logits[0], hidden)
 
 
 def _attend(
@@ -64,7 +59,7 @@ def _attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     step = batchspec_step
     key_pages, value_pages, window = step.layers[step.calls]

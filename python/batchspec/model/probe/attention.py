@@ -1,19 +1,19 @@
-"""Attention functions, registered with transformers under names that only our own module copies use."""
+"""Finds out what a model asks of attention, through a function that only our own module copies use."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
+from batchspec.cache.memory import Heads
 from batchspec.errors import UnsupportedModelError
-from batchspec.model.facts import Attention, Heads
+from batchspec.model.facts import Attention, ModelFacts
+from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.state import Mixers
 
-FOLDED, SURVEY = "batchspec_folded", "batchspec_survey"
+SURVEY = "batchspec_survey"
 
 # `sliding_window` is wrong in some families, so windows are read from the mask function instead.
 _KNOWN_KEYWORDS = {
@@ -23,27 +23,28 @@ _KNOWN_KEYWORDS = {
 }
 
 
-def _folded(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
-) -> Any:
-    """SDPA with a group's query heads laid along the query length. Stock SDPA would copy the cache."""
-    rows, heads, length, dim = query.shape
-    groups, mask = heads // key.shape[1], attention_mask
-    if groups == 1 or mask is None or mask.shape[1] != 1 or kwargs.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    query, mask = query.reshape(rows, -1, groups * length, dim), mask.repeat(1, 1, groups, 1)
-    out = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=kwargs.get("scaling"))
-    return out.reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
-
-
-def _folded_mask(**kwargs: Any) -> Any:
-    """Always a real mask: finding out whether it could be skipped would wait for the device."""
-    return sdpa_mask(**kwargs | {"allow_is_causal_skip": False})
+def survey_attention(facts: ModelFacts, model: nn.Module) -> ModelFacts:
+    """Adds the facts that the ragged layout needs, or raises with the reason that it cannot serve."""
+    needed = {"position_ids", "logits_to_keep"} if facts.aligned_heads else {"logits_to_keep"}
+    if missing := needed - facts.keywords:
+        raise UnsupportedModelError(f"its forward takes no {' or '.join(sorted(missing))}")
+    found, ids = Survey(facts.max_length), torch.ones((1, 2), dtype=torch.int64, device=facts.device)
+    # Given a number of logits, Gemma 4 would drop tokens, and the mask with them, before its last layers.
+    module, indices = Mixers().serve(clone(model, SURVEY)), ids[0, :1]
+    try:
+        facts.logits(module, input_ids=ids, attention_mask=ids, logits_to_keep=indices, batchspec_step=found)
+    except (TypeError, AttributeError) as error:
+        if "_Mask" not in str(error):  # which stands in for the mask, and is no tensor
+            raise
+        raise UnsupportedModelError("its layers work on the attention mask themselves") from error
+    if facts.aligned_heads and not found.attention:
+        raise UnsupportedModelError("it does not use transformers' attention interface")
+    return replace(facts, attention=tuple(found.attention))
 
 
 @dataclass
 class Survey:
-    """Takes the place of a `Step` in one forward, to record what the model asks of attention."""
+    """Takes the place of an `Attending` in one forward, to record what the model asks of attention."""
 
     max_length: int
     attention: list[Attention] = field(default_factory=list)
@@ -55,6 +56,7 @@ class _Mask:
     allows: Callable[..., Tensor]
 
     def window(self, max_length: int) -> int | None:
+        """The keys that a query sees, or None if that is all before it."""
         last = min(max_length, 1 << 20) - 1
         zero, keys = torch.tensor(0), torch.arange(last + 2)
         window = int(self.allows(zero, zero, torch.tensor(last), keys).sum())
@@ -66,10 +68,10 @@ class _Mask:
 
 
 def _survey(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: object
 ) -> tuple[Tensor, None]:
     survey = kwargs.pop("batchspec_step", None)
-    if survey is None or not isinstance(attention_mask, _Mask):
+    if not isinstance(survey, Survey) or not isinstance(attention_mask, _Mask):
         raise UnsupportedModelError("its layers do not hand their keywords and mask on to attention")
     if kwargs.pop("is_causal", None) is False:
         raise UnsupportedModelError("its attention is not causal")
@@ -81,7 +83,5 @@ def _survey(
     return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
 
-AttentionInterface.register(FOLDED, _folded)
-AttentionMaskInterface.register(FOLDED, _folded_mask)
 AttentionInterface.register(SURVEY, _survey)
 AttentionMaskInterface.register(SURVEY, lambda mask_function, **_: _Mask(mask_function))

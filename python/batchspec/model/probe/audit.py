@@ -8,15 +8,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batchspec import hf_private
-from batchspec.cache.packing import Packed
-from batchspec.cache.recurrent import Stateful
+from batchspec.cache.batch import Inputs, Packed, States
 from batchspec.errors import UnsupportedModelError
-from batchspec.exact.mode import Function, Invariant, run_under
+from batchspec.exact.mode import Function, Invariant
 from batchspec.model.facts import ModelFacts
-from batchspec.model.forward.packed import RAGGED, PackedForward
-from batchspec.model.rewrite.clone import clone
-from batchspec.model.rewrite.state import with_state
+from batchspec.model.forward.packed import PackedForward
+from batchspec.model.rewrite.passes import Rewrite
 from specdec_kernels import RaggedBatch
 from specdec_kernels.backends import load, select
 from specdec_kernels.ops.state import StateBatch, StateRow
@@ -37,21 +34,6 @@ _BLANK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_stride
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def structure(model: Any) -> object:
-    """What an audit rests on. It changes when layers are swapped, quantised, adapted or hooked."""
-    layers = [
-        (
-            type(m),
-            vars(m).get("forward"),
-            *map(type, m._parameters.values()),
-            *m._forward_pre_hooks,
-            *m._forward_hooks,
-        )
-        for m in model.modules()
-    ]
-    return layers, hf_private.experts_name(model.config)
-
-
 def _require_native_kernels(facts: ModelFacts, backend: str) -> None:
     for device in {facts.device, *(layer.keys.device for layer in facts.attention)}:
         for family in ("attention", "linear", *["state"] * bool(facts.states)):
@@ -64,16 +46,16 @@ def _require_native_kernels(facts: ModelFacts, backend: str) -> None:
 def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
     """Raises `UnsupportedModelError` unless the model is batch-invariant under `Invariant`."""
     _require_native_kernels(facts, backend)
-    copy, watch = clone(model, RAGGED), _Watch()
-    for name, module in copy.named_modules():
+    watch = _Watch()
+    how = Rewrite(backend, facts.device, keeps_ops=True, invariant=_Trusted(backend, watch))
+    packed = PackedForward(facts, model, how)
+    for name, module in packed.module.named_modules():
         watch.follow(f"{name} ({type(module).__name__})" if name else "its forward", module)
-    run_under(_Trusted(backend, watch), copy)
-    packed = with_state(PackedForward(facts, copy, backend), copy, backend)
-    pages = [heads.empty(2, RaggedBatch.PAGE_SIZE) for heads in facts.ragged_heads]
+    pages = [heads.block(2, RaggedBatch.PAGE_SIZE).empty() for heads in facts.ragged_heads]
     layers: list[tuple[Tensor, Tensor]] = []
 
     def forward(*feeds: range) -> Tensor:
-        """Row r has page r, and a token that depends on its position."""
+        """The logits of rows, of which row r has page r, and a token that depends on its position."""
         places = [place for feed in feeds for place in feed]
         ids = [
             (facts.vocab_size // (r + 2) + 7 * i) % facts.vocab_size for r, f in enumerate(feeds) for i in f
@@ -83,8 +65,8 @@ def audit(facts: ModelFacts, model: nn.Module, backend: str) -> None:
         table = [StateRow(r * len(feed), len(feed), r, len(feed), 0) for r, feed in enumerate(feeds)]
         if not feeds[0].start:
             layers[:] = [state.zeros(2) for state in facts.states]
-        step = Packed(inputs[0], inputs[1], inputs[2], batch, pages)
-        return packed(Stateful(step, StateBatch.plan(table), inputs.new_zeros(len(feeds)), layers), False)[0]
+        states = States(layers, StateBatch.plan(table), inputs.new_zeros(len(feeds)))
+        return packed(Inputs(inputs[:1], inputs[1:2], Packed(pages, batch, inputs[2]), states=states)).logits
 
     length = min(4, facts.max_length - 1)
     together = forward(range(length), range(length))[:length]

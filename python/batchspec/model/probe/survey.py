@@ -3,18 +3,18 @@
 import inspect
 import sys
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin
 
 from batchspec import hf_private
 from batchspec.cache.recurrent import State
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import CACHE_KEYWORDS, Heads, ModelFacts
-from batchspec.model.modes import matmul_precisions
-from batchspec.model.probe.attention import SURVEY, Survey
+from batchspec.model.modes import noise
+from batchspec.model.probe.refusal import check_logits
 from batchspec.model.rewrite.clone import clone
 from batchspec.model.rewrite.state import Mixers
 
@@ -22,29 +22,7 @@ _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 _STATE = "it keeps recurrent or other state that cannot be rolled back"
 
 
-def unwrap(model: Any) -> Any:
-    """The transformers model inside `torch.compile` and PEFT wrappers. Adapters live in its layers."""
-    if isinstance(model, PreTrainedModel):
-        return model
-    if "_orig_mod" in getattr(model, "_modules", ()):
-        return unwrap(model._orig_mod)
-    if hasattr(model, "peft_config"):
-        return unwrap(model.get_base_model() if hasattr(model, "get_base_model") else model.base_model.model)
-    raise TypeError(f"expected a transformers model, not {type(model).__name__}")
-
-
-def check_adapters(model: Any) -> None:
-    """Refuses the adapters that need their wrapper's forward, and those that are chosen row by row."""
-    for config in (adapters := getattr(model, "peft_config", {})).values():
-        per_token = not config.is_prompt_learning and not getattr(config, "alora_invocation_tokens", None)
-        if not per_token or config.peft_type in ("XLORA", "POLY", "ADAPTION_PROMPT"):
-            raise UnsupportedModelError(f"{type(config).__name__} adapts more than one token at a time")
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
-    if adapters and any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
-        raise UnsupportedModelError("adapter_names is not supported, because a decoder regroups the rows")
-
-
-def survey(model: Any) -> ModelFacts:
+def survey(model: PreTrainedModel) -> ModelFacts:
     """The facts that the aligned layout needs. Raises `UnsupportedModelError` if no layout can serve."""
     if model.config.is_encoder_decoder:
         raise UnsupportedModelError("it is an encoder-decoder model")
@@ -79,9 +57,8 @@ def survey(model: Any) -> ModelFacts:
     elif hf_private.is_stateful(model) and not all(
         layer.is_initialized for layer in _stock_layers(facts, model)
     ):
-        raise UnsupportedModelError(
-            _STATE
-        )  # in its modules. Without such layers the family is like any other.
+        # It keeps that in its modules. Without such layers the family is like any other.
+        raise UnsupportedModelError(_STATE)
     window = min(
         (layer.sliding_window for layer in layers if hasattr(layer, "sliding_window")), default=sys.maxsize
     )
@@ -92,34 +69,15 @@ def survey(model: Any) -> ModelFacts:
     return _with_aligned_heads(facts, Mixers().serve(clone(model)))
 
 
-def survey_attention(facts: ModelFacts, model: nn.Module) -> ModelFacts:
-    """Adds the facts that the ragged layout needs, or raises with the reason that it cannot serve."""
-    needed = {"position_ids", "logits_to_keep"} if facts.aligned_heads else {"logits_to_keep"}
-    if missing := needed - facts.keywords:
-        raise UnsupportedModelError(f"its forward takes no {' or '.join(sorted(missing))}")
-    found, ids = Survey(facts.max_length), torch.ones((1, 2), dtype=torch.int64, device=facts.device)
-    # Given a number of logits, Gemma 4 would drop tokens, and the mask with them, before its last layers.
-    module, picks = Mixers().serve(clone(model, SURVEY)), ids[0, :1]
-    try:
-        facts.logits(module, input_ids=ids, attention_mask=ids, logits_to_keep=picks, batchspec_step=found)
-    except (TypeError, AttributeError) as error:
-        if "_Mask" not in str(error):  # which stands in for the mask, and is no tensor
-            raise
-        raise UnsupportedModelError("its layers work on the attention mask themselves") from error
-    if facts.aligned_heads and not found.attention:
-        raise UnsupportedModelError("it does not use transformers' attention interface")
-    return replace(facts, attention=tuple(found.attention))
-
-
-def _stock_layers(facts: ModelFacts, model: Any) -> list[Any]:
-    """Those of the model's own cache, after a forward."""
+def _stock_layers(facts: ModelFacts, model: PreTrainedModel) -> list[CacheLayerMixin]:
+    """The layers of the model's own cache, after a forward."""
     cache, ids = DynamicCache(config=model.config), torch.ones((1, 2), dtype=torch.int64, device=facts.device)
     facts.logits(clone(model), cache, input_ids=ids, logits_to_keep=1)
     return list(cache.layers)
 
 
-def _states(facts: ModelFacts, model: Any) -> tuple[State, ...]:
-    """Each state that the model keeps in its own cache must be that of a function that we stand in for."""
+def _states(facts: ModelFacts, model: PreTrainedModel) -> tuple[State, ...]:
+    """The states of the functions that we stand in for. The model's own cache must hold no others."""
     layers, mixers = _stock_layers(facts, model), Mixers()
     kept = [
         name == "conv_states"
@@ -135,8 +93,8 @@ def _states(facts: ModelFacts, model: Any) -> tuple[State, ...]:
     return tuple(mixers.states)
 
 
-def _rope_threshold(config: Any) -> int | None:
-    """Past it, these kinds of RoPE take their frequencies from the largest position in the batch."""
+def _rope_threshold(config: PreTrainedConfig) -> int | None:
+    """The position past which its RoPE takes its frequencies from the largest position in the batch."""
     parameters = getattr(config, "rope_parameters", None) or {}
     thresholds = []
     for rope in [parameters, *parameters.values()]:  # there may be one set per kind of layer
@@ -172,12 +130,12 @@ class _Witness(DynamicCache):
         self._excess = excess
         self._places: dict[int, int] = {}  # masks are sized by the first layer, which need not attend
 
-    def update(self, keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: object, **kwargs: object) -> object:
         self.seen.append((layer_idx, Heads.of(keys), Heads.of(values)))
         place = self._places.setdefault(layer_idx, len(self._places))
         return super().update(keys, values, place, *args, **kwargs)
 
-    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+    def get_seq_length(self, *args: object, **kwargs: object) -> int:
         length: int = super().get_seq_length(*args, **kwargs)
         return length + self._excess * bool(self.seen)  # masks are built before the first update
 
@@ -210,24 +168,3 @@ def _with_aligned_heads(facts: ModelFacts, module: nn.Module) -> ModelFacts:
     alone = facts.logits(module, honest, **inputs)
     check_logits("for a lone token", alone[:, -1], logits[:, -1], facts, module)
     return facts
-
-
-def check_logits(
-    case: str, found: Tensor, expected: Tensor, facts: ModelFacts, module: nn.Module, tolerance: float = 0
-) -> None:
-    """Refuses the model if two sets of `[N, V]` logits differ by more than rounding explains."""
-    found, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (found, expected))
-    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-    # The median, because rounding can send a single token to another expert.
-    error = errors.nan_to_num(0.0 if torch.equal(found, expected) else 1.0).median()
-    dtypes = {weight.dtype for weight in module.parameters()} | {heads.dtype for heads in facts.aligned_heads}
-    if error > max(tolerance, *map(noise, dtypes)):
-        raise UnsupportedModelError(f"{case} its logits differ from a plain forward's by {error:.2%}")
-
-
-def noise(dtype: torch.dtype) -> float:
-    """How far rounding alone can move logits, relative to their spread."""
-    full = 1e-4 if matmul_precisions() <= {"none", "ieee"} else 2e-2
-    # Layers with 8-bit weights round their inputs to 8 bits too.
-    coarse = dict.fromkeys((torch.bfloat16, torch.int8, torch.float8_e4m3fn), 0.15)
-    return (coarse | {torch.float16: 0.03}).get(dtype, full)

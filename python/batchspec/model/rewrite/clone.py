@@ -2,21 +2,24 @@
 
 import copy
 import functools
+from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from batchspec import hf_private
 
+_M = TypeVar("_M", bound=nn.Module)
 
-def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
-    """The copy is in evaluation mode, and calls the attention function of that name if one is given."""
+
+def clone(model: _M, attention: str | None = None) -> _M:
+    """Copies the modules, in evaluation mode. The copy calls any attention function that is named."""
     modules: dict[int, nn.Module] = {}
-    configs: dict[int, Any] = {}
+    configs: dict[int, PreTrainedConfig] = {}
 
-    def copy_config(config: Any) -> Any:
+    def copy_config(config: PreTrainedConfig) -> PreTrainedConfig:
         if id(config) not in configs:
             twin = configs[id(config)] = copy.copy(config)
             hf_private.set_attention(twin, attention)
@@ -47,7 +50,7 @@ def clone(model: nn.Module, attention: str | None = None) -> nn.Module:
                 state["config"] = copy_config(state["config"])
         return modules[id(module)]
 
-    return copy_module(model)
+    return cast(_M, copy_module(model))
 
 
 def replaced_forward(model: nn.Module) -> str | None:
@@ -63,7 +66,14 @@ def replaced_forward(model: nn.Module) -> str | None:
     return None
 
 
-def with_globals(function: Any, names: dict[str, Any]) -> Any:
+def free_forward(module: nn.Module) -> str | None:
+    """The attribute that holds the layer's own forward; None if that has already been replaced."""
+    if "_hf_hook" in vars(module):  # accelerate's hooks have moved it
+        return "_old_forward" if getattr(module._old_forward, "__self__", None) is module else None
+    return None if "forward" in vars(module) else "forward"
+
+
+def with_globals(function: Any, names: Mapping[str, object]) -> Any:
     """A copy in which these global names mean something else, inside copies of its decorators."""
     scope, cells = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
@@ -76,11 +86,12 @@ def with_globals(function: Any, names: dict[str, Any]) -> Any:
     return twin
 
 
-def _no_padding(input_ids: Any, attention_mask: Any) -> None:
-    """Input without a mask is packed, and a pad id in it is a token like any other."""
+def _no_padding(input_ids: object, attention_mask: object) -> None:
+    """Warns of nothing: input without a mask is packed, and a pad id in it is a token like any other."""
 
 
-def _rebind(function: Any, old: nn.Module, new: nn.Module) -> Any:
+def _rebind(function: object, old: nn.Module, new: nn.Module) -> Callable[..., object] | None:
+    """The function as one of the new module; None if it would still reach the old."""
     if isinstance(function, MethodType) and function.__self__ is old:
         # A closure that holds a bound method of the original would still call into it.
         cells = [cell.cell_contents for cell in getattr(function.__func__, "__closure__", None) or ()]

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from batchspec.model.changes import hooks
 from batchspec.model.rewrite.clone import with_globals
 from batchspec.model.rewrite.norms import code_of
-from batchspec.runtime.workspace import hooks
 from specdec_kernels.backends import is_before_ampere, load, select
 from specdec_kernels.ops import fusions
 from specdec_kernels.ops.linear import DTYPES

@@ -6,35 +6,18 @@ from types import ModuleType
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
+from batchspec.model.rewrite.clone import free_forward
+from batchspec.model.weights.copy import weight_of
 from specdec_kernels import linear
 from specdec_kernels.backends import select
 from specdec_kernels.ops.checks import check_memory
-from specdec_kernels.ops.linear import DTYPES
-
-
-def weight_of(module: nn.Module) -> Tensor | None:
-    """The `[N, K]` weight of a layer that is nothing but a matrix product; None for any other module."""
-    if type(module) not in (nn.Linear, Conv1D):
-        return None
-    weight = module._parameters.get("weight")
-    if type(weight) is not nn.Parameter or weight.dtype not in DTYPES or weight.is_meta:
-        return None
-    return weight.t() if type(module) is Conv1D else weight
-
-
-def free_forward(module: nn.Module) -> str | None:
-    """The attribute that holds the layer's own forward; None if that has already been replaced."""
-    if "_hf_hook" in vars(module):  # accelerate's hooks have moved it
-        return "_old_forward" if getattr(module._old_forward, "__self__", None) is module else None
-    return None if "forward" in vars(module) else "forward"
 
 
 def use_linear_op(copy: nn.Module, backend: str, always: bool, rows: int | None = None) -> None:
-    """Unless `always`, a product goes to the op only at the sizes where that is the faster choice.
+    """Sends products to the op: `always`, or else at the sizes where that is the faster choice.
 
-    Compiled code cannot choose at each call, so with `rows` the choice is made once, for that many.
+    With `rows` the choice is made once, for that many.
     """
     for module in copy.modules():
         weight, name = weight_of(module), free_forward(module)

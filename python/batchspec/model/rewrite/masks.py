@@ -7,14 +7,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
 
 from torch import nn
 from transformers import masking_utils
 
 from batchspec.model.facts import CACHE_KEYWORDS
-from batchspec.model.rewrite.clone import with_globals
-from batchspec.model.rewrite.linears import free_forward
+from batchspec.model.rewrite.clone import free_forward, with_globals
 
 _CAUSAL = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
 _RECURRENT = "create_recurrent_attention_mask"  # our kernels know which tokens are filler
@@ -22,7 +20,7 @@ _RECURRENT = "create_recurrent_attention_mask"  # our kernels know which tokens 
 
 def leave_masks_unread(copy: nn.Module) -> None:
     for module in copy.modules():
-        forward: Any = inspect.unwrap(type(module).forward)
+        forward = inspect.unwrap(type(module).forward)
         names = {*_CAUSAL, _RECURRENT}.intersection(
             getattr(getattr(forward, "__code__", None), "co_names", ())
         )
@@ -32,7 +30,7 @@ def leave_masks_unread(copy: nn.Module) -> None:
             vars(module)[slot] = MethodType(with_globals(type(module).forward, stand_ins), module)
 
 
-def _mask(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _mask(create: Callable[..., object], *args: object, **kwargs: object) -> object:
     if create.__name__ == _RECURRENT:
         return None
     if any(getattr(kwargs.get(name), "is_compileable", False) for name in CACHE_KEYWORDS):  # it is padded

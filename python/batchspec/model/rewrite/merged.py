@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchspec.model.rewrite.linears import weight_of
+from batchspec.model.weights.copy import weight_of
 
 _GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 MOST_BYTES = 1 << 30  # a draft with more is bound by reading its weights, and not by launches
@@ -23,11 +23,6 @@ def merge_projections(blocks: list[nn.Module]) -> None:
             merged = _Merged(layers)
             for index, layer in enumerate(layers):
                 layer.forward = functools.partial(merged.part, index)
-
-
-def weight_versions(model: nn.Module) -> int:
-    """Grows when weights are changed in place, as by training, which outdates their copies."""
-    return sum(weight._version for weight in model.parameters() if not weight.is_inference())
 
 
 def _can_merge(layers: list[Any]) -> bool:

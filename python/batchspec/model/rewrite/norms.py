@@ -1,7 +1,6 @@
 """Gives the RMS norms of a module copy two calls in place of eight. They are most of a layer's launches."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from specdec_kernels.ops.linear import DTYPES
 
 
 def fuse_norms(copy: nn.Module) -> None:
-    """Only where the norm's code is Llama's to the letter, as it is in most families."""
+    """Replaces each norm whose code is Llama's to the letter, as it is in most families."""
     wanted = code_of(LlamaRMSNorm)
     for module in copy.modules():
         weight = module._parameters.get("weight")
@@ -21,7 +20,8 @@ def fuse_norms(copy: nn.Module) -> None:
             module.forward = functools.partial(_norm, weight, module.__dict__["variance_epsilon"])
 
 
-def code_of(kind: Any, method: str = "forward") -> tuple[Any, ...] | None:
+def code_of(kind: type, method: str = "forward") -> tuple[object, ...] | None:
+    """What is equal for two classes whose methods are the same to the letter; None if it cannot be told."""
     code = getattr(getattr(kind, method, None), "__code__", None)
     # A decorator's wrapper has the same code whatever it wraps.
     return (code.co_code, code.co_names, code.co_consts) if code and not code.co_freevars else None

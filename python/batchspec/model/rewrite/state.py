@@ -8,7 +8,8 @@ works on one token at a time, and so does not mind how rows are packed.
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -19,24 +20,25 @@ from transformers import Cache
 from transformers.activations import ACT2FN
 
 from batchspec import hf_private
-from batchspec.cache.recurrent import State, Stateful
+from batchspec.cache.batch import States
+from batchspec.cache.recurrent import State
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.rewrite.clone import with_globals
 from specdec_kernels.ops.linear import DTYPES
 from specdec_kernels.ops.state import StateBatch, causal_conv, entry_size, gated_scan
 
-Forward = Callable[[Any, bool], tuple[Tensor, ...]]  # as a runner takes it
-
 
 @dataclass(eq=False)
 class Mixers:
-    """By itself it mixes no tokens, and records the state that the last forward would have kept."""
+    """Stands in for convolutions and scans. This one mixes no tokens, and records their states."""
 
     states: list[State] = field(default_factory=list)
 
     def serve(self, copy: nn.Module) -> nn.Module:
         stand_ins = {name: functools.partial(function, self) for name, function in _STAND_INS.items()}
-        forwards: Any = functools.cache(lambda kind: _stateless(with_globals(kind.forward, stand_ins)))
+        forwards: Callable[[type], Callable[..., object]] = functools.cache(
+            lambda kind: _stateless(with_globals(kind.forward, stand_ins))
+        )
         for module in copy.modules():
             code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
             # Under accelerate's hooks the layer's own forward has moved to `_old_forward`.
@@ -62,55 +64,44 @@ class Mixers:
         return tokens.new_ones(len(tokens), dtype=torch.bool)
 
 
-def with_state(forward: Forward, copy: nn.Module, backend: str) -> Forward:
-    """The forward of a layout, which calls this copy, as one that takes `Stateful` inputs."""
-    mixers = _KernelMixers(forward, backend)
-    mixers.serve(copy)
-    return mixers.forward
+class KernelMixers(Mixers):
+    """Runs them on our kernels, over the states of the forward that is under way."""
 
-
-class _KernelMixers(Mixers):
-    def __init__(self, forward: Forward, backend: str) -> None:
-        self._forward, self._backend = forward, backend
-        self._step: Any = None
-        self._calls = 0
+    def __init__(self, backend: str) -> None:
+        super().__init__()
+        self._backend = backend
+        self._layers: list[tuple[Tensor, Tensor]] = []  # those still to be called, the last first
         self._batches: dict[torch.device, StateBatch] = {}
+        self._prompts = torch.empty(0)
 
-    def forward(self, step: Stateful, steady: bool = False) -> tuple[Tensor, ...]:
-        self._step, self._calls = step, 0
-        self._batches = {device: step.batch.to(device) for device in {s.device for s, _ in step.layers}}
+    @contextmanager
+    def using(self, states: States) -> Iterator[None]:
+        self._layers, self._prompts = states.layers[::-1], states.prompts
+        self._batches = {device: states.batch.to(device) for device in {s.device for s, _ in states.layers}}
         try:
-            output = self._forward(step.inputs, steady)
+            yield
         finally:
-            self._step = None  # which would keep the memory alive
-        if self._calls != len(step.layers):
-            raise UnsupportedModelError(f"it used {self._calls} states instead of {len(step.layers)}")
-        return output
+            unused, self._layers = len(self._layers), []  # which would keep the memory alive
+        if unused:
+            raise UnsupportedModelError(f"it left {unused} of its {len(states.layers)} states unused")
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return causal_conv(x, weight, bias, *self._next(), self._batches[x.device], self._backend)
+        return causal_conv(x, weight, bias, *self._layers.pop(), self._batches[x.device], self._backend)
 
     def scan(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
         batch = self._batches[value.device]
-        return gated_scan(query, key, value, decay, beta, *self._next(), batch, self._backend)
+        return gated_scan(query, key, value, decay, beta, *self._layers.pop(), batch, self._backend)
 
     def in_prompt(self, tokens: Tensor) -> Tensor:
-        places = (
-            torch.arange(len(tokens), device=tokens.device)[:, None]
-            - self._batches[tokens.device].table[:, 0]
-        )
-        return ((places >= 0) & (places < self._step.prompts.to(tokens.device))).any(1)
-
-    def _next(self) -> tuple[Tensor, Tensor]:
-        self._calls += 1
-        layer: tuple[Tensor, Tensor] = self._step.layers[self._calls - 1]
-        return layer
+        offsets = self._batches[tokens.device].table[:, 0]
+        places = torch.arange(len(tokens), device=tokens.device)[:, None] - offsets
+        return ((places >= 0) & (places < self._prompts.to(tokens.device))).any(1)
 
 
-def _stateless(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The layer gets no cache, and no mask either: the kernels know which tokens are filler."""
+def _stateless(forward: Callable[..., object]) -> Callable[..., object]:
+    """Calls a layer without its cache and its mask: the kernels know which tokens are filler."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         given = [None if isinstance(value, Cache) else value for value in args]
         named = {k: None if isinstance(v, Cache) or k.endswith("_mask") else v for k, v in kwargs.items()}
         return forward(*given, **named)
@@ -125,7 +116,7 @@ def _convolution(
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
-    **_: Any,
+    **_: object,
 ) -> Tensor:
     if dilation != 1:
         raise UnsupportedModelError(
@@ -163,7 +154,7 @@ def _delta_rule(
     g: Tensor,
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     query, key, values, g, beta = (part.flatten(0, 1).float() for part in (query, key, value, g, beta))
     if use_qk_l2norm_in_kernel:
@@ -183,7 +174,7 @@ def _state_space(
     D: Tensor,
     dt_bias: Tensor,
     dt_limit: tuple[float, float] | None = None,
-    **_: Any,
+    **_: object,
 ) -> Tensor:
     x, key, query = (part.flatten(0, 1).float() for part in (hidden_states, B, C))
     dt = nn.functional.softplus(dt.flatten(0, 1) + dt_bias.to(dt.dtype))
@@ -195,7 +186,14 @@ def _state_space(
 
 
 def _state_space_layer(
-    mixers: Mixers, layer: Any, hidden_states: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: None, **_: Any
+    mixers: Mixers,
+    layer: Any,
+    hidden_states: Tensor,
+    B: Tensor,
+    C: Tensor,
+    dt: Tensor,
+    cache: None,
+    **_: object,
 ) -> Tensor:
     x, A = hidden_states.unflatten(-1, (layer.num_heads, -1)), -layer.A_log.float().exp()
     B, C = (part.unflatten(-1, (layer.n_groups, -1)) for part in (B, C))
@@ -204,7 +202,7 @@ def _state_space_layer(
 
 
 # Newer releases of transformers call the forms that take the whole layer.
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_STAND_INS: dict[str, Callable[..., object]] = {
     "causal_conv1d_fn": _convolution,
     "causal_conv1d_forward": _convolution_layer,
     "torch_chunk_gated_delta_rule": _delta_rule,

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from batchspec.runtime.capture import CAPTURES, Screen
+from batchspec.model.probe.screen import Screen
+from batchspec.runtime.capture import CAPTURES
 from specdec_kernels.cpu import linear
 
 

@@ -1,0 +1,18 @@
+"""What a weight format is."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class QuantizedLayer(Protocol):
+    """Takes the place of a linear layer's product in our copy of a model."""
+
+    def __init__(self, matrix: Tensor, bias: Tensor | None, backend: str) -> None:
+        """Rounds an `[N, K]` weight."""
+
+    def load(self, matrix: Tensor, bias: Tensor | None) -> None:
+        """Rounds the weight again after training. The object stays, so that compiled code can."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """From `[..., K]` to `[..., N]`."""
