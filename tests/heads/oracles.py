@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 from transformers.modeling_layers import MtpModel
 
+from batchspec.drafters.heads.head import BEFORE_FINAL_NORM
 from tests.decoding.models import VOCAB, build, target
 
 DEPTH, BLOCK, MASK = 8, 6, 5  # with 8 layers, EAGLE-3's default taps are distinct
@@ -59,6 +60,11 @@ def package(name):
         return importlib.import_module(name)
 
 
+def speculators_package():
+    sys.modules.setdefault("speculators.train.data", mock.Mock())  # its data loader needs many more packages
+    return package("speculators")
+
+
 def randomized(module):
     """Norms too, so that one in another's place shows."""
     generator = torch.Generator().manual_seed(3)
@@ -70,13 +76,24 @@ def randomized(module):
 
 
 def states(model, tokens, indices):
-    """Of every token but the last, which the target has not read."""
-    hidden = all_states(model, tokens)
-    return torch.cat([hidden[i] for i in indices], dim=-1)
+    """Of every token but the last, which the target has not read. They are numbered as a head's taps."""
+    hidden, unnormed = _forward(model, tuple(tokens[:-1]))
+    return torch.cat([unnormed if i == BEFORE_FINAL_NORM else hidden[i] for i in indices], dim=-1)
 
 
 def all_states(model, tokens):
-    return _twin(model)(torch.tensor([tokens[:-1]]), output_hidden_states=True, use_cache=False).hidden_states
+    return _forward(model, tuple(tokens[:-1]))[0]
+
+
+@functools.cache
+@torch.no_grad()
+def _forward(model, tokens):
+    """The `hidden_states`, and the input of the final norm. Heads with one target ask for the same."""
+    twin, inputs = _twin(model), []
+    last_norm = getattr(twin.get_decoder(), "norm", torch.nn.Identity())
+    with last_norm.register_forward_pre_hook(lambda _, args: inputs.extend(args)):
+        hidden = twin(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states
+    return hidden, inputs[0] if inputs else None
 
 
 @functools.cache
@@ -85,8 +102,8 @@ def _twin(model):
     return copy.deepcopy(model)
 
 
-def block(model, tokens):
-    return model.get_input_embeddings()(torch.tensor([[tokens[-1]] + [MASK] * (BLOCK - 1)]))
+def block(tokens):
+    return torch.tensor([[tokens[-1]] + [MASK] * (BLOCK - 1)])
 
 
 def spread(logits):
@@ -99,24 +116,90 @@ def map_vocabulary(head):
     head.t2d.copy_(torch.isin(torch.arange(VOCAB), DRAFT_IDS))
 
 
-def zlab(folder, **settings):
-    dflash, model = package("dflash.model"), deep_target()
-    defaults = {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": [0, 3, 7]}, "block_size": BLOCK}
+def zlab(folder, model=None, scale=1, **settings):
+    """`scale` is the factor on the bare embeddings that the head is trained with."""
+    dflash, model = package("dflash.model"), model or deep_target()
+    depth = model.config.num_hidden_layers
+    layer_ids = [0, depth // 2 - 1, depth - 1]
+    defaults = {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": layer_ids}, "block_size": BLOCK}
     config = Qwen3Config(
-        **SIZES | defaults | settings, vocab_size=VOCAB, num_hidden_layers=2, num_target_layers=DEPTH
+        **SIZES | defaults | settings, vocab_size=VOCAB, num_hidden_layers=2, num_target_layers=depth
     )
-    head = randomized(dflash.DFlashDraftModel(config))
+    head, theirs = randomized(dflash.DFlashDraftModel(config)), model.get_input_embeddings().weight
     head.save_pretrained(folder)
-    scale = getattr(config, "dflash_config", {}).get("input_embedding_scale", 1)
 
-    def oracle(tokens, draft):
-        hidden = all_states(model, tokens)
+    def oracle(tokens, draft, table=theirs, lm_head=model.lm_head):
         output = head(
             position_ids=torch.arange(len(tokens) - 1 + BLOCK)[None],
-            noise_embedding=block(model, tokens) * scale,
-            target_hidden=dflash.extract_context_feature(hidden, head.target_layer_ids),
+            noise_embedding=table[block(tokens)] * scale,
+            target_hidden=dflash.extract_context_feature(all_states(model, tokens), head.target_layer_ids),
         )
-        return head.compute_logits(output[0, 1 : len(draft) + 1], model.lm_head)
+        return head.compute_logits(output[0, 1 : len(draft) + 1], lm_head)
+
+    return Case(model, folder, oracle)
+
+
+def zlab_for_gemma4(folder):
+    """Its config does not say that the embeddings are scaled as the target's."""
+    sizes = {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 4,
+        "global_head_dim": 8,
+    }
+    model = build("gemma4_text", **sizes, hidden_size_per_layer_input=0)
+    return zlab(folder, model, scale=32**0.5, final_logit_softcapping=3.0)
+
+
+def modelopt_dflash(folder):
+    """z-lab's network with Model-Optimizer's keys, and its own embedding, mask and output layer."""
+    window = {"sliding_window": BLOCK + 1, "use_sliding_window": True}
+    case = zlab(folder, **window, layer_types=["sliding_attention"] * 2, is_causal=False)
+    keys = {"use_swa": True, "swa_window_size": BLOCK + 1, "causal": False, "mask_token_id": MASK}
+    edit_config(
+        folder,
+        **dict.fromkeys([*window, "is_causal"]),
+        layer_types=["full_attention"] * 2,
+        dflash_config=keys | {"target_layer_ids": [0, 3, 7]},
+    )
+    table, output, masks = torch.randn(3, VOCAB, 32, generator=torch.Generator().manual_seed(5))
+    edit_tensors(folder, {"embed_tokens.weight": table.clone(), "lm_head.weight": output.clone()})
+    torch.save({"mask_token_id": MASK, "embedding": masks[0].clone()}, folder / "mask_embedding.pt")
+    table[MASK] = masks[0]
+    return Case(
+        case.target, folder, functools.partial(case.oracle, table=table, lm_head=lambda x: x @ output.T)
+    )
+
+
+def speculators_dflash(folder):
+    """Its trainer anchors the window at the block's start. This one is too long for that to show."""
+    library, model, taps = speculators_package(), deep_target(), [1, 4, BEFORE_FINAL_NORM]
+    window = {"sliding_window": 64, "use_sliding_window": True}
+    sizes = Qwen3Config(
+        **SIZES | window,
+        vocab_size=VOCAB,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        attn_implementation="eager",
+    )
+    config = library.DFlashSpeculatorConfig(
+        transformer_layer_config=sizes,
+        draft_vocab_size=len(DRAFT_IDS),
+        block_size=BLOCK,
+        mask_token_id=MASK,
+        aux_hidden_state_layer_ids=[1, 4, DEPTH],
+    )
+    head = randomized(library.DFlashDraftModel(config))
+    head.embed_tokens.load_state_dict(model.get_input_embeddings().state_dict())  # which it does not save
+    map_vocabulary(head)
+    head.save_pretrained(folder)
+
+    def oracle(tokens, draft):
+        """Its training forward, with the last token as the only anchor."""
+        ids = torch.tensor([tokens + [0] * BLOCK])
+        hidden = torch.nn.functional.pad(states(model, tokens, taps), (0, 0, 0, BLOCK + 1))
+        anchors = (torch.arange(ids.shape[1]) == len(tokens) - 1)[None].float()
+        inputs = hidden, ids, anchors, hidden[..., :32], torch.zeros_like(ids)
+        return spread(head._backbone_forward(*inputs, max_anchors=1)[1][0, 1 : len(draft) + 1])
 
     return Case(model, folder, oracle)
 
@@ -141,7 +224,7 @@ def assistant(folder, model=None, loaded=False):
         cache.activate_past_recording()
         cache.set_previous_accepted_tokens(len(tokens) - 1)
         context = states(model, tokens, [i + 1 for i in layer_ids])
-        output = head(block(model, tokens), context, None, None, cache)
+        output = head(model.get_input_embeddings()(block(tokens)), context, None, None, cache)
         return model.get_output_embeddings()(output.last_hidden_state[0, 1 : len(draft) + 1])
 
     return Case(model, head if loaded else folder, oracle)
@@ -183,9 +266,7 @@ def specforge(folder, pickled=False, **settings):
 
 
 def speculators(folder, family="llama", layers=1, **settings):
-    sys.modules.setdefault("speculators.train.data", mock.Mock())  # its data loader needs many more packages
-    library = package("speculators")
-    model = deep_target()
+    library, model = speculators_package(), deep_target()
     sizes = transformers.AutoConfig.for_model(
         family, **SIZES, vocab_size=VOCAB, num_hidden_layers=layers, attn_implementation="eager"
     )
@@ -195,7 +276,8 @@ def speculators(folder, family="llama", layers=1, **settings):
     head = randomized(library.Eagle3DraftModel(config))
     map_vocabulary(head)
     head.save_pretrained(folder)
-    taps = settings.get("eagle_aux_hidden_state_layer_ids", [2, DEPTH // 2, DEPTH - 3])
+    ids = settings.get("eagle_aux_hidden_state_layer_ids", [2, DEPTH // 2, DEPTH - 3])
+    taps = [BEFORE_FINAL_NORM if i == DEPTH else i for i in ids]  # it trains on vLLM's states
 
     def oracle(tokens, draft):
         """Its training forward. Later positions, whose states are filler, only carry the draft's tokens."""
@@ -212,7 +294,20 @@ def glm4_moe(folder):
     return mtp(folder, "glm4_moe", **EXPERTS, n_routed_experts=4)
 
 
-def mtp(folder, family, **sizes):
+def step_layout(folder):
+    """Step's layer has its own output layer, and vLLM and SGLang feed it states from before the norm."""
+    weight = torch.randn(VOCAB, 32, generator=torch.Generator().manual_seed(5))
+    case = mtp(folder, "glm4_moe", own_output=weight, **EXPERTS, n_routed_experts=4)
+    stored, shared = load_file(folder / "model.safetensors"), "model.layers.2.{}shared_head.{}.weight".format
+    added = {
+        shared("transformer.", "norm"): stored[shared("", "norm")].clone(),
+        shared("transformer.", "output"): weight,
+    }
+    edit_tensors(folder, added | {shared("", "norm"): None, shared("", "head"): None})
+    return case
+
+
+def mtp(folder, family, own_output=None, **sizes):
     """transformers loads and runs the layer. It drafts one token, so the oracle feeds it its own output."""
     model = AutoModelForCausalLM.from_pretrained(
         save_with_mtp(folder, family, **sizes), experts_implementation="eager"
@@ -225,10 +320,13 @@ def mtp(folder, family, **sizes):
     if family not in ("glm4_moe", "deepseek_v3") and transformers.__version__.startswith("5.17"):
         pytest.skip("this release of transformers cannot load the layer, so there is no oracle")
     head = MtpModel.from_pretrained(twin).eval()
+    tap, last = model.config.num_hidden_layers, head.layers[0]
+    if own_output is not None:
+        head.shared_head.weight, tap, last = torch.nn.Parameter(own_output), BEFORE_FINAL_NORM, last.mtp_block
 
     def oracle(tokens, draft):
-        features, ids, logits, outputs = states(model, tokens, [-1]), tokens[1:], [], []
-        with head.layers[0].register_forward_hook(lambda _, __, output: outputs.append(output[:, -1:])):
+        features, ids, logits, outputs = states(model, tokens, [tap]), tokens[1:], [], []
+        with last.register_forward_hook(lambda _, __, output: outputs.append(output[:, -1:])):
             for token in draft:
                 positions = torch.arange(1, len(ids) + 1)[None]
                 mask = torch.ones_like(positions)

@@ -109,25 +109,64 @@ def test_a_faulty_tensor_is_refused_by_name(folders, form, changes, cause):
 
 
 @pytest.mark.parametrize(
-    ("form", "changes", "cause"),
+    ("changes", "cause"),
     [
-        ("zlab", {"dflash_config": {"selector_rank": 8}}, "DFlash2"),
-        ("zlab", {"dflash_config": {"markov_rank": 8}}, "DSpark"),
-        ("zlab", {"dflash_config": {"projector_type": "other"}}, "other projector"),
-        ("zlab", {"dflash_config": {}}, "mask_token_id"),
-        ("zlab", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
-        ("zlab", {"hidden_size": None}, "no hidden_size"),
-        ("assistant", {"sliding_window": 2}, "shorter than the block"),
-        ("specforge", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE, 'dynamic'"),
-        ("specforge", {"architectures": ["PEagleDraftModel"]}, "P-EAGLE"),
-        ("specforge", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
-        ("specforge", {"speculators_model_type": "dspark"}, "'dspark' form"),
+        ({"dflash_config": {"other": 1}}, "unknown keys"),
+        ({"speculators_model_type": "dspark"}, "'dspark' form"),
+        ({"sliding_window": 2}, "shorter than the block"),
     ],
 )
-def test_a_variant_is_refused_by_name(folders, form, changes, cause):
-    edit_config(folder := folders(form), **changes)
-    with pytest.raises(UnsupportedModelError, match=cause):
+def test_a_config_is_refused_before_the_weights_are_read(folders, changes, cause):
+    edit_config(folder := folders("assistant"), **changes)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(UnsupportedModelError, match=f"cannot be used as a draft: .*{cause}"):
         load_draft(folder, deep_target())
+
+
+def test_other_trainers_names_for_the_same_tensors(folders):
+    """TorchSpec renames three of DFlash's and stores the target's embedding. NeMo prefixes EAGLE-3's."""
+    torchspec = {"fc.": "context_proj.", "hidden_norm.": "context_norm.", "norm.": "final_norm."}
+    for form, prefixes in (
+        ("zlab", torchspec),
+        ("specforge", {"midlayer.": "model.layers.0.", "fc.": "model.fc."}),
+    ):
+        expected = copy.deepcopy(load_draft(folder := folders(form), deep_target()).state_dict())
+        changes = (
+            {"embed_tokens.weight": deep_target().get_input_embeddings().weight} if form == "zlab" else {}
+        )
+        for name, tensor in load_file(folder / "model.safetensors").items():
+            for ours in filter(name.startswith, prefixes):
+                changes |= {name: None, name.replace(ours, prefixes[ours]): tensor.clone()}
+        edit_tensors(folder, changes)
+        torch.testing.assert_close(load_draft(folder, deep_target()).state_dict(), expected)
+
+
+@pytest.mark.parametrize("stored", [{"per_position": True}, {"mask_token_id": 7}])
+def test_a_mask_embedding_for_other_masks_is_refused(folders, stored):
+    torch.save(stored | {"embedding": torch.ones(32)}, (folder := folders("zlab")) / "mask_embedding.pt")
+    with pytest.raises(UnsupportedModelError, match=next(iter(stored))):
+        load_draft(folder, deep_target())
+
+
+def test_a_float64_target_is_refused(folders):
+    model, folder = copy.deepcopy(deep_target()), folders("assistant")
+    head = load_draft(folder, model)
+    decoder, wide = Decoder(model, head, num_draft_tokens=2), model.double()
+    with_mtp = AutoModelForCausalLM.from_pretrained(folders("glm4_moe"), dtype=torch.float64)
+    for attempt in (
+        lambda: load_draft(folder, wide),
+        lambda: Decoder(wide, head),
+        lambda: Decoder(with_mtp, "mtp"),
+        lambda: decoder.generate(PROMPTS, max_new_tokens=2),
+    ):
+        with pytest.raises(UnsupportedModelError, match=r"no kernel for torch\.float64"):
+            attempt()
+
+
+def test_an_mtp_layer_with_other_inputs_is_refused(folders):
+    edit_config(folder := folders("glm4_moe"), mtp_hidden_states_first=True)
+    with pytest.raises(UnsupportedModelError, match="mtp_hidden_states_first"):
+        load_draft("mtp", AutoModelForCausalLM.from_pretrained(folder))
 
 
 def test_an_earlier_eagle_does_not_pass_for_an_ordinary_model(tmp_path):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.heads import oracles
-from tests.heads.oracles import EXPERTS, MASK
+from tests.heads.oracles import DEPTH, EXPERTS, MASK
 from tests.heads.support import assert_drafts_as_oracle, decoder_for
 
 _MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
@@ -17,8 +17,11 @@ _LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FORMATS = {
     "z-lab": oracles.zlab,
     "z-lab, default taps, sliding, scaled": partial(
-        oracles.zlab, dflash_config=_SCALED, mask_token_id=MASK, use_sliding_window=True, **_MIXED
+        oracles.zlab, scale=2, dflash_config=_SCALED, mask_token_id=MASK, use_sliding_window=True, **_MIXED
     ),
+    "z-lab, for Gemma 4": oracles.zlab_for_gemma4,
+    "Model-Optimizer's window, own vocabulary": oracles.modelopt_dflash,
+    "speculators' DFlash": oracles.speculators_dflash,
     "assistant": oracles.assistant,
     "assistant, loaded": partial(oracles.assistant, loaded=True),
     "the authors' EAGLE-3": partial(oracles.specforge, pickled=True),
@@ -33,11 +36,12 @@ FORMATS = {
         oracles.speculators,
         family="qwen3",
         layers=2,
-        eagle_aux_hidden_state_layer_ids=[0, 3],
+        eagle_aux_hidden_state_layer_ids=[0, 3, DEPTH],
         norm_before_fc=True,
         norm_output=True,
     ),
     "GLM-4 MoE": oracles.glm4_moe,
+    "Step's layout": oracles.step_layout,
     "DeepSeek-V3": partial(oracles.mtp, family="deepseek_v3"),
     "Ernie 4.5 MoE": partial(oracles.mtp, family="ernie4_5_moe", num_mtp_layers=1, moe_layer_start_index=5),
     "Qwen3.5": partial(oracles.mtp, family="qwen3_5_text", **_HYBRID),

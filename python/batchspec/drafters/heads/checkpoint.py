@@ -11,23 +11,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
+from batchspec.drafters.heads.config import Config
 from batchspec.errors import UnsupportedModelError
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
+HubOptions = Mapping[str, object]  # `revision`, `token`, `cache_dir` and `local_files_only`
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # a folder, or a name on the Hub
-    hub: Mapping[str, Any]  # `revision`, `token`, `cache_dir` and `local_files_only`
+    hub: HubOptions
 
-    def config(self) -> dict[str, Any]:
-        config: dict[str, Any] = PreTrainedConfig.get_config_dict(self.name, **self.hub)[0]
-        return config
+    def config(self) -> Config:
+        return PreTrainedConfig.get_config_dict(self.name, **self.hub)[0]
 
     def tensors(self, wanted: Callable[[str], object] = bool) -> dict[str, Tensor]:
-        """Shards that hold no wanted tensor are neither fetched nor opened."""
+        """The tensors whose names are wanted. Shards that hold none are neither fetched nor opened."""
         found: dict[str, Tensor] = {}
         for path in self._files(wanted):
             if path.endswith(".safetensors"):
@@ -38,7 +40,16 @@ class Checkpoint:
                 found |= {key: stored[key] for key in filter(wanted, stored)}
         return found
 
+    def optional_pickle(self, name: str) -> Tensor | dict[str, Any] | None:
+        """The contents of a file that `torch.save` wrote, or None if the checkpoint has no such file."""
+        try:
+            path = cached_file(self.name, name, **self.hub)
+        except OSError:
+            return None
+        return torch.load(path, map_location="cpu", weights_only=True)
+
     def _files(self, wanted: Callable[[str], object]) -> list[str]:
+        """The local paths of the files that hold wanted tensors."""
         causes = []
         for name in (*_WEIGHTS, *_PICKLED):
             try:
@@ -67,6 +78,7 @@ def fill(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 
 def refuse_tensors(missing: Collection[str], unknown: Collection[str], misfits: Collection[str]) -> None:
+    """Refuses a checkpoint with any of these faults, and names the first few tensors of each."""
     faults = {"missing tensors": missing, "unknown tensors": unknown, "tensors of the wrong shape": misfits}
     if found := [f"{fault} ({_few(names)})" for fault, names in faults.items() if names]:
         raise UnsupportedModelError(f"it has {' and '.join(found)}")

@@ -1,18 +1,14 @@
 """The Llama-style layers of DFlash and EAGLE-3, on packed tokens. Parts have their checkpoints' names."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm, Qwen3RotaryEmbedding, rotate_half
 
-from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import Attention, Heads
-
-_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
-_OPTIONAL = ("hidden_act", "rms_norm_eps", "attention_bias", "max_position_embeddings")
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [T, 1, rotated channels]
 
@@ -24,46 +20,14 @@ class Memory(Protocol):
         """From `[T, heads, dim]` each to the same shape as `query`."""
 
 
-def layer_config(stored: Mapping[str, Any]) -> Any:
-    """The sizes in a checkpoint's config, whichever family and release of transformers wrote it."""
-    if missing := [name for name in _SIZES if not isinstance(stored.get(name), int)]:
-        raise UnsupportedModelError(f"its config has no {', '.join(missing)}")
-    rope = dict(stored.get("rope_parameters") or stored.get("rope_scaling") or {})
-    rope = dict(rope.get("sliding_attention", rope))
-    kind = rope.pop("type", "default")
-    kind = rope.get("rope_type", kind)
-    if kind not in ("default", "mrope", "linear", "llama3", "yarn"):
-        raise UnsupportedModelError(f"its RoPE, {kind!r}, is not implemented for a head")
-    # On text, multimodal RoPE is the plain kind.
-    rope = {name: value for name, value in rope.items() if not name.startswith("mrope")}
-    rope["rope_type"] = "default" if kind == "mrope" else kind
-    rope.setdefault("rope_theta", stored.get("rope_theta", 10000.0))
-    rotated = rope.pop("partial_rotary_factor", stored.get("partial_rotary_factor")) or 1.0
-    head_dim = stored.get("head_dim") or stored["hidden_size"] // stored["num_attention_heads"]
-    return Qwen3Config(
-        **{name: stored[name] for name in (*_SIZES, *_OPTIONAL) if name in stored},
-        num_key_value_heads=stored.get("num_key_value_heads") or stored["num_attention_heads"],
-        head_dim=head_dim,
-        rope_parameters=rope,
-        rotary_dim=int(head_dim * rotated),
-    )
-
-
-def sliding_layers(stored: Mapping[str, Any]) -> list[bool]:
-    kinds = stored.get("layer_types") or ["full_attention"] * stored["num_hidden_layers"]
-    if unknown := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
-        raise UnsupportedModelError(f"its {unknown[0]} layers are not implemented for a head")
-    if len(kinds) < stored["num_hidden_layers"]:
-        raise UnsupportedModelError("its config has fewer layer_types than layers")
-    return [kind == "sliding_attention" for kind in kinds[: stored["num_hidden_layers"]]]
-
-
-def norm(config: Any, width: int | None = None) -> Any:
+def norm(config: Qwen3Config, width: int | None = None) -> Qwen3RMSNorm:
     return Qwen3RMSNorm(width or config.hidden_size, config.rms_norm_eps)
 
 
 class Rotary(nn.Module):
-    def __init__(self, config: Any) -> None:
+    """Gives the rotation for each position."""
+
+    def __init__(self, config: Qwen3Config) -> None:
         super().__init__()
         with torch.device("cpu"):  # the rest of a head is built on the meta device
             stock = Qwen3RotaryEmbedding(Qwen3Config(**config.to_dict() | {"head_dim": config.rotary_dim}))
@@ -77,7 +41,11 @@ class Rotary(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: Any, width: int, normed: bool, window: int | None, causal: bool) -> None:
+    """Attention on inputs of `width` channels. `normed` adds Qwen3's norms of the queries and keys."""
+
+    def __init__(
+        self, config: Qwen3Config, width: int, normed: bool, window: int | None, causal: bool
+    ) -> None:
         super().__init__()
         self._dim, self._window, self._causal = config.head_dim, window, causal
         self._kv_heads, bias = config.num_key_value_heads, config.attention_bias
@@ -89,6 +57,7 @@ class SelfAttention(nn.Module):
 
     @property
     def cached(self) -> Attention:
+        """What it caches."""
         heads = Heads(self._kv_heads, self._dim, self.k_proj.weight.dtype, self.k_proj.weight.device)
         return Attention(heads, heads, self._window)
 
@@ -104,7 +73,7 @@ class SelfAttention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Any, attention: SelfAttention) -> None:
+    def __init__(self, config: Qwen3Config, attention: SelfAttention) -> None:
         super().__init__()
         self.input_layernorm, self.self_attn = norm(config), attention
         self.post_attention_layernorm, self.mlp = norm(config), Qwen3MLP(config)
@@ -113,9 +82,15 @@ class Layer(nn.Module):
         return self.add_to(x, self.input_layernorm(x), rotation, memory)
 
     def add_to(self, residual: Tensor, normed: Tensor, rotation: Rotation, memory: Memory) -> Tensor:
+        """Adds the attention to `normed` onto `residual`, and then the MLP's output."""
         x: Tensor = residual + self.self_attn(normed, rotation, memory)
         x = x + self.mlp(self.post_attention_layernorm(x))
         return x
+
+
+def stack(layers: Iterable[Layer]) -> Sequence[Layer]:
+    """A `ModuleList` whose items keep their type."""
+    return cast(Sequence[Layer], nn.ModuleList(layers))
 
 
 def _rotate(x: Tensor, rotation: Rotation) -> Tensor:

@@ -12,7 +12,8 @@ from batchspec.errors import UnsupportedModelError
 class Taps:
     """States are numbered as in transformers' `hidden_states`.
 
-    0 enters the first layer, i leaves layer i - 1, and the last has been through the final norm.
+    0 enters the first layer, i leaves layer i - 1, and the last has been through the final norm. -1 leaves
+    the last layer, before that norm.
     """
 
     def __init__(self, numbers: tuple[int, ...]) -> None:
@@ -24,7 +25,7 @@ class Taps:
         layers = _layers(decoder := copy.get_decoder(), config.num_hidden_layers)
         self._width = config.hidden_size
         for number in set(self._numbers):
-            module = decoder if number == len(layers) else layers[max(number - 1, 0)]
+            module = decoder if number == len(layers) else layers[number - 1 if number > 0 else number]
             module._forward_hooks = module._forward_hooks.copy()  # a copy shares the caller's
             module.register_forward_hook(functools.partial(_record, self._seen, number))
 
