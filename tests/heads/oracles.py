@@ -23,9 +23,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 from transformers.modeling_layers import MtpModel
 
 from batchspec.drafters.heads.head import BEFORE_FINAL_NORM
-from tests.decoding.models import VOCAB, build, target
+from tests.decoding.models import VOCAB, build, prompts, target
 
 DEPTH, BLOCK, MASK = 8, 6, 5  # with 8 layers, EAGLE-3's default taps are distinct
+SHORT_PROMPTS = prompts((11, 3))  # one is longer than every window, and one shorter
 DRAFT_IDS = torch.tensor([i for i in range(VOCAB) if i % 4 != 1])
 SIZES = {
     "hidden_size": 32,

@@ -132,6 +132,12 @@ def test_a_key_that_adds_a_tensor(config, tensor):
     assert tensor in head(config).state_dict().keys() - head(eagle3(model_type="qwen3")).state_dict().keys()
 
 
+@pytest.mark.parametrize("keys", [{"partial_rotary_factor": 0.5}, {"rope_parameters": {"rope_dim": 8}}])
+def test_a_partial_rotation(keys):
+    cosines, _ = head(dflash(**keys)).rotary(torch.arange(3), torch.float32)
+    assert cosines.shape == (3, 1, 8)
+
+
 def test_a_null_is_a_default():
     """Model-Optimizer writes one for whatever it does not know."""
     nulls = dict.fromkeys(

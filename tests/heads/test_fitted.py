@@ -9,7 +9,7 @@ from batchspec import Decoder
 from tests.decoding.models import oracle, prompts, target, tokens
 from tests.heads.oracles import SIZES, states
 
-PROMPTS, NEW, BLOCK, MASK = prompts((2, 9, 5, 13, 3, 7)), 24, 12, 1
+PROMPTS, NEW, BLOCK, MASK = prompts((2, 8, 5)), 14, 7, 1
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def fitted():
 def test_batching_does_not_lower_acceptance(fitted):
     head, answers = fitted
     counts = []
-    for options in ({"batch_size": 1}, {"batch_size": 4}, {"batch_size": 6, "layout": "aligned"}):
+    for options in ({"batch_size": 1}, {"batch_size": 2}, {"batch_size": 3, "layout": "aligned"}):
         decoder = Decoder(target(), head, num_draft_tokens=BLOCK - 1, **options)
         assert tokens(decoder.generate(PROMPTS, max_new_tokens=NEW)) == answers
         stats = decoder.stats

@@ -1,8 +1,10 @@
 """What loads as which kind of draft, and what is refused before any decoding."""
 
 import copy
+import functools
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,23 +12,36 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 from batchspec import Decoder, UnsupportedModelError, cli, load_draft
-from tests.decoding.models import TEXT_VOCAB, build, draft, oracle, target, tokenizer
+from tests.decoding.models import TEXT_VOCAB, VOCAB, build, draft, oracle, target, tokenizer
 from tests.heads import oracles
-from tests.heads.oracles import DEPTH, EXPERTS, deep_target, edit_config, edit_tensors
-from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for, recording
+from tests.heads.oracles import DEPTH, EXPERTS, SHORT_PROMPTS, deep_target, edit_config, edit_tensors
+from tests.heads.support import decoder_for, recording
+
+GLM = EXPERTS | {"n_routed_experts": 4}
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """Each call gives a new copy of that form's folder."""
-    made = {}
+    made, writers = {}, {"glm4_moe": functools.partial(oracles.save_with_mtp, family="glm4_moe", **GLM)}
 
     def copy_of(form):
         if form not in made:
-            getattr(oracles, form)(made.setdefault(form, tmp_path_factory.mktemp(form)))
+            writers.get(form, getattr(oracles, form))(made.setdefault(form, tmp_path_factory.mktemp(form)))
         return shutil.copytree(made[form], tmp_path_factory.mktemp(form), dirs_exist_ok=True)
 
     return copy_of
+
+
+@pytest.fixture(scope="module")
+def glm(folders):
+    """Its MTP layer may be read from any copy of its folder."""
+    return AutoModelForCausalLM.from_pretrained(folders("glm4_moe"))
+
+
+def load_mtp(model, folder):
+    with mock.patch.object(model, "name_or_path", str(folder)):
+        return load_draft("mtp", model)
 
 
 def test_an_ordinary_model_loads_as_one(tmp_path):
@@ -36,33 +51,36 @@ def test_an_ordinary_model_loads_as_one(tmp_path):
     assert loaded.dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("kind", ["dflash", "mtp"])
-def test_the_command_line_takes_a_head(kind, tmp_path, capsys):
-    folder = oracles.save_with_mtp(
-        tmp_path / "t", "glm4_moe", **EXPERTS, n_routed_experts=4, vocab_size=TEXT_VOCAB
-    )
+@pytest.fixture(scope="module")
+def with_text(tmp_path_factory):
+    """A target with an MTP layer and a tokenizer, and its answer to "Hello"."""
+    folder = oracles.save_with_mtp(tmp_path_factory.mktemp("text"), "glm4_moe", **GLM, vocab_size=TEXT_VOCAB)
     tokenizer().save_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder)
-    name = kind if kind == "mtp" else str(oracles.assistant(tmp_path / "head", model).draft)
-    decoder = Decoder.from_pretrained(folder, name, device="cpu", num_draft_tokens=2)
-    (result,) = decoder.generate(["Hello"], max_new_tokens=6)
-    assert [result.token_ids] == oracle(model, [tokenizer().encode("Hello")], max_new_tokens=6)
-    assert decoder.stats.num_draft_tokens
+    return folder, model, *oracle(model, [tokenizer().encode("Hello")], max_new_tokens=4)
 
+
+@pytest.mark.parametrize("kind", ["dflash", "mtp"])
+def test_the_command_line_takes_a_head(kind, with_text, tmp_path):
+    folder, model, answer = with_text
+    name = kind if kind == "mtp" else str(oracles.assistant(tmp_path / "head", model).draft)
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "Hello"}))
     flags = f"--target {folder} --draft {name} --input {tmp_path}/in.jsonl --output {tmp_path}/out.jsonl"
-    assert cli.main(["generate", *flags.split(), "--raw", "--max-new-tokens", "6", "--device", "cpu"]) == 0
-    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == result.text
+    flags += " --raw --max-new-tokens 4 --num-draft-tokens 2 --device cpu"
+    with recording([answer], logits=False) as drafted:
+        assert cli.main(["generate", *flags.split()]) == 0
+    assert drafted
+    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == tokenizer().decode(answer)
 
 
-def test_only_the_shards_with_the_mtp_layer_are_opened(tmp_path):
-    case = oracles.glm4_moe(tmp_path)
-    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
-    (tmp_path / "model.safetensors").unlink()
+def test_only_the_shards_with_the_mtp_layer_are_opened(folders, glm):
+    folder, whole = folders("glm4_moe"), load_draft("mtp", glm).state_dict()
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
     shards = {name: f"{'mtp' if '.layers.2.' in name else 'absent'}.safetensors" for name in tensors}
-    save_file({name: tensors[name] for name in tensors if ".layers.2." in name}, tmp_path / "mtp.safetensors")
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    assert_drafts_as_oracle(case, decoder_for(case), PROMPTS[:2])
+    save_file({name: tensors[name] for name in tensors if ".layers.2." in name}, folder / "mtp.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    torch.testing.assert_close(load_mtp(glm, folder).state_dict(), whole, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("form", ["zlab", "assistant", "specforge"])
@@ -100,12 +118,10 @@ def test_a_head_for_another_target_is_refused(folders, form, sizes, cause):
         ("glm4_moe", {"model.layers.2.mixer.weight": torch.ones(1)}, "unknown tensors.*mixer"),
     ],
 )
-def test_a_faulty_tensor_is_refused_by_name(folders, form, changes, cause):
-    folder = folders(form)
-    model = AutoModelForCausalLM.from_pretrained(folder) if form == "glm4_moe" else deep_target()
-    edit_tensors(folder, changes)
+def test_a_faulty_tensor_is_refused_by_name(folders, glm, form, changes, cause):
+    edit_tensors(folder := folders(form), changes)
     with pytest.raises(UnsupportedModelError, match=cause):
-        load_draft("mtp" if form == "glm4_moe" else folder, model)
+        load_mtp(glm, folder) if form == "glm4_moe" else load_draft(folder, deep_target())
 
 
 @pytest.mark.parametrize(
@@ -141,6 +157,21 @@ def test_other_trainers_names_for_the_same_tensors(folders):
         torch.testing.assert_close(load_draft(folder, deep_target()).state_dict(), expected)
 
 
+@pytest.mark.parametrize("stores", ["nothing", "an output layer", "a reordered one"])
+def test_an_eagle3_with_the_whole_vocabulary(folders, stores):
+    model, own = deep_target(), torch.randn(VOCAB, 32, generator=torch.Generator().manual_seed(0))
+    ids = torch.arange(VOCAB).roll(1 if stores == "a reordered one" else 0)
+    keys = {
+        "logit_scale": 0.5,
+        "eagle_config": {"return_hidden_post_norm": True},
+    }  # so `logits` does not norm
+    edit_config(folder := folders("specforge"), draft_vocab_size=VOCAB, **keys)
+    weight = None if stores == "nothing" else own[ids]
+    edit_tensors(folder, {"lm_head.weight": weight, "d2t": ids - torch.arange(VOCAB)})
+    logits = load_draft(folder, model).borrowing(model).logits(torch.eye(32))
+    torch.testing.assert_close(logits, 0.5 * (model.lm_head.weight if weight is None else own).T)
+
+
 @pytest.mark.parametrize("stored", [{"per_position": True}, {"mask_token_id": 7}])
 def test_a_mask_embedding_for_other_masks_is_refused(folders, stored):
     torch.save(stored | {"embedding": torch.ones(32)}, (folder := folders("zlab")) / "mask_embedding.pt")
@@ -148,16 +179,16 @@ def test_a_mask_embedding_for_other_masks_is_refused(folders, stored):
         load_draft(folder, deep_target())
 
 
-def test_a_float64_target_is_refused(folders):
+def test_a_float64_target_is_refused(folders, glm):
     model, folder = copy.deepcopy(deep_target()), folders("assistant")
     head = load_draft(folder, model)
     decoder, wide = Decoder(model, head, num_draft_tokens=2), model.double()
-    with_mtp = AutoModelForCausalLM.from_pretrained(folders("glm4_moe"), dtype=torch.float64)
+    with_mtp = copy.deepcopy(glm).double()
     for attempt in (
         lambda: load_draft(folder, wide),
         lambda: Decoder(wide, head),
         lambda: Decoder(with_mtp, "mtp"),
-        lambda: decoder.generate(PROMPTS, max_new_tokens=2),
+        lambda: decoder.generate(SHORT_PROMPTS, max_new_tokens=2),
     ):
         with pytest.raises(UnsupportedModelError, match=r"no kernel for torch\.float64"):
             attempt()
@@ -191,10 +222,10 @@ def test_mtp_needs_a_checkpoint_with_such_a_layer(tmp_path):
         Decoder(AutoModelForCausalLM.from_pretrained(tmp_path), "mtp")
 
 
-def test_an_fp8_mtp_layer_gets_its_scales(folders):
+def test_an_fp8_mtp_layer_gets_its_scales(folders, glm):
     """DeepSeek-V3 is published so. On a CPU transformers turns it into the target's dtype."""
     folder, changes = folders("glm4_moe"), {}
-    plain = copy.deepcopy(load_draft("mtp", AutoModelForCausalLM.from_pretrained(folder)).state_dict())
+    plain = load_draft("mtp", glm).state_dict()
     for name, weight in load_file(folder / "model.safetensors").items():
         if name.endswith("_proj.weight") and "eh_proj" not in name:
             changes[name] = (64 * weight).to(torch.float8_e4m3fn)
@@ -220,9 +251,9 @@ def test_mtp_in_a_multimodal_checkpoint(tmp_path):
     whole.save_pretrained(tmp_path / "whole")
     stored = load_file(tmp_path / "text" / "model.safetensors")
     edit_tensors(tmp_path / "whole", {name: stored[name] for name in stored if name.startswith("mtp.")})
-    answers, drafts = oracle(text, PROMPTS[:2], max_new_tokens=5), []
+    answers, drafts = oracle(text, SHORT_PROMPTS, max_new_tokens=4), []
     for model in (text, Qwen3_5ForConditionalGeneration.from_pretrained(tmp_path / "whole")):
         with recording(answers) as drafted:
-            decoder_for(oracles.Case(model, "mtp", None)).generate(PROMPTS[:2], max_new_tokens=5)
+            decoder_for(oracles.Case(model, "mtp", None)).generate(SHORT_PROMPTS, max_new_tokens=4)
         drafts.append(torch.cat([found.logits for found in drafted]))
     torch.testing.assert_close(*drafts)

@@ -1,11 +1,14 @@
-"""Each format's logits against code that is not ours, for every row and round of an uneven batch."""
+"""Each format's logits against code that is not ours, for every row and round of an uneven batch.
+
+The three formats of `conftest.py` are compared in `test_features.py`, on longer runs.
+"""
 
 from functools import partial
 
 import pytest
 
 from tests.heads import oracles
-from tests.heads.oracles import DEPTH, EXPERTS, MASK
+from tests.heads.oracles import DEPTH, EXPERTS, MASK, SHORT_PROMPTS
 from tests.heads.support import assert_drafts_as_oracle, decoder_for
 
 _MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
@@ -22,7 +25,6 @@ FORMATS = {
     "z-lab, for Gemma 4": oracles.zlab_for_gemma4,
     "Model-Optimizer's window, own vocabulary": oracles.modelopt_dflash,
     "speculators' DFlash": oracles.speculators_dflash,
-    "assistant": oracles.assistant,
     "assistant, loaded": partial(oracles.assistant, loaded=True),
     "the authors' EAGLE-3": partial(oracles.specforge, pickled=True),
     "SpecForge, own taps, normed, Llama 3's RoPE": partial(
@@ -40,7 +42,6 @@ FORMATS = {
         norm_before_fc=True,
         norm_output=True,
     ),
-    "GLM-4 MoE": oracles.glm4_moe,
     "Step's layout": oracles.step_layout,
     "DeepSeek-V3": partial(oracles.mtp, family="deepseek_v3"),
     "Ernie 4.5 MoE": partial(oracles.mtp, family="ernie4_5_moe", num_mtp_layers=1, moe_layer_start_index=5),
@@ -56,4 +57,4 @@ FORMATS = {
 @pytest.mark.parametrize("form", FORMATS)
 def test_logits(form, tmp_path):
     case = FORMATS[form](tmp_path)
-    assert_drafts_as_oracle(case, decoder_for(case))
+    assert_drafts_as_oracle(case, decoder_for(case), SHORT_PROMPTS, new_tokens=5)
