@@ -27,7 +27,8 @@ def folders(tmp_path_factory):
 
     def copy_of(form):
         if form not in made:
-            writers.get(form, getattr(oracles, form))(made.setdefault(form, tmp_path_factory.mktemp(form)))
+            writers.get(form, getattr(oracles, form))(folder := tmp_path_factory.mktemp(form))
+            made[form] = folder  # only now, since a missing oracle skips the test
         return shutil.copytree(made[form], tmp_path_factory.mktemp(form), dirs_exist_ok=True)
 
     return copy_of
@@ -174,7 +175,7 @@ def test_an_eagle3_with_the_whole_vocabulary(folders, stores):
 
 @pytest.mark.parametrize("stored", [{"per_position": True}, {"mask_token_id": 7}])
 def test_a_mask_embedding_for_other_masks_is_refused(folders, stored):
-    torch.save(stored | {"embedding": torch.ones(32)}, (folder := folders("zlab")) / "mask_embedding.pt")
+    torch.save(stored | {"embedding": torch.ones(32)}, (folder := folders("assistant")) / "mask_embedding.pt")
     with pytest.raises(UnsupportedModelError, match=next(iter(stored))):
         load_draft(folder, deep_target())
 
