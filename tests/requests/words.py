@@ -6,7 +6,8 @@ import json
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tests.decoding.models import BOS
+from tests.decoding.models import BOS, target
+from tests.decoding.support import make
 
 KINDS = ("byte-level", "metaspace", "byte-fallback")
 WORDS = ["red", "green", "blue", "END", "the", "don't", ",", ".", "\n", "é", "日本", "語です", "🙂", " "]
@@ -48,6 +49,12 @@ def tokenizer(kind):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, padding_side="left", chat_template=TEMPLATE, **names
     )
+
+
+@functools.cache
+def plain_decoder(kind):
+    """Without a draft, for a tiny model that has this kind of tokenizer."""
+    return make(target(vocab_size=len(tokenizer(kind))), None, tokenizer(kind))
 
 
 def sentence(random, size):

@@ -2,13 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from batchspec.messages import Result, Update
+from batchspec.requests.stops import StopMatcher, first_stop, reach
 from batchspec.sampling.sequence import Sequence
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 _WINDOW = 32  # tokens
+_BYTE_OF = {f"<0x{byte:02X}>": byte for byte in range(256)}  # the tokens of byte fallback
+
+Decode = Callable[[list[int]], str]
 
 
 class Detokenizer:
@@ -18,47 +24,45 @@ class Detokenizer:
     cannot give up what it holds at the end, and serves neither Mistral's tokenizers nor SentencePiece's.
     """
 
-    def __init__(self, tokenizer: Any, skip_special_tokens: bool, prompt: list[int], reach: int = 1) -> None:
-        """`before` starts as the text of at least the last `reach` tokens of the prompt."""
-        self._decode = _decode_function(tokenizer, skip_special_tokens)
-        for size in range(max(reach, 1), reach + _WINDOW):
-            self._context = prompt[-size:]
-            self.before = self._decode(self._context)
-            if size >= len(prompt) or self.before[:1] not in ("", _BROKEN):
-                break
+    def __init__(self, decode: Decode, prompt: list[int]) -> None:
+        self._decode = decode
+        self._context, self._before = _last_tokens(decode, prompt, 1)
         self._pending: list[int] = []  # tokens whose text ends inside a character
         self._shown = 0  # how much of that text has been returned
 
     def add(self, token: int) -> str:
+        """Reads a token, and returns the text that no later token can change."""
         self._pending.append(token)
         text = self._pending_text()
         if not text.endswith(_BROKEN):
             return self._settle(text)
-        if len(self._pending) >= _WINDOW:  # only the last character can still change
-            new, self.before = self._settle(text[:-1]), self.before[:-1]
+        if len(self._pending) >= _WINDOW:  # only the last three bytes can still become a character
+            held = min(len(text) - len(text.rstrip(_BROKEN)), 3)
+            new, self._before = self._settle(text)[:-held], self._before[:-held]
             return new
         new = text.rstrip(_BROKEN)[self._shown :]
         self._shown += len(new)
         return new
 
     def flush(self) -> str:
-        return self._settle(self._pending_text()) if self._pending else ""
+        """Returns the text that is still held back."""
+        return self._settle(self._pending_text())
 
     def _pending_text(self) -> str:
-        text = self._decode(self._context + self._pending)
-        for before in (self.before, self.before.rstrip(_BROKEN)):  # a prompt may end inside a character
-            if text.startswith(before):
-                return text[len(before) :]
-        return self._decode(self._pending)  # with byte fallback, one invalid byte spoils those before it
+        text, before = self._decode(self._context + self._pending), self._before
+        while not text.startswith(before) and before.endswith(_BROKEN):  # a prompt may end inside a character
+            before = before[:-1]
+        return text[len(before) :] if text.startswith(before) else self._decode(self._pending)
 
     def _settle(self, text: str) -> str:
+        """Makes the pending tokens the context, and returns what is new of their `text`."""
         alone = self._decode(self._pending)
         # Tokens without text, or that begin inside a character, are no context by themselves.
         if (not text or alone.startswith(_BROKEN)) and len(self._context) < _WINDOW:
             self._context = self._context + self._pending
-            self.before = self._decode(self._context)
+            self._before = self._decode(self._context)
         elif text:
-            self._context, self.before = self._pending, alone
+            self._context, self._before = self._pending, alone
         new, self._pending, self._shown = text[self._shown :], [], 0
         return new
 
@@ -69,27 +73,35 @@ class StopStrings:
     So a stop string may begin in the prompt, and may be or span a special token.
     """
 
-    def __init__(self, tokenizer: Any, stops: tuple[str, ...], prompt: list[int]) -> None:
-        self._stops, self._reach = stops, _reach(stops)
-        self._detokenizer = Detokenizer(tokenizer, False, prompt, self._reach)
-        self._tail = self._detokenizer.before
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: tuple[str, ...], prompt: list[int]) -> None:
+        decode, whole = _decode_function(tokenizer, False), len(prompt)
+        # A character that the prompt leaves unfinished counts once the answer has finished it.
+        while whole > len(prompt) - _WINDOW and decode(prompt[max(whole - 4, 0) : whole]).endswith(_BROKEN):
+            whole -= 1
+        self._detokenizer, self._matchers = Detokenizer(decode, prompt[:whole]), list(map(StopMatcher, stops))
+        _, before = _last_tokens(decode, prompt[:whole], reach(stops))
+        self._feed(before + "".join(map(self._detokenizer.add, prompt[whole:])))
 
     def __call__(self, tokens: list[int]) -> bool:
-        """Called once for each new token."""
-        tail = self._tail[-self._reach :]
-        self._tail = tail + self._detokenizer.add(tokens[-1])
-        return _stop_at(self._tail, len(tail), self._stops) is not None
+        """Whether the last token completes a stop string. It must be called once for each new token."""
+        return self._feed(self._detokenizer.add(tokens[-1]))
+
+    def _feed(self, text: str) -> bool:
+        return sum(matcher.feed(text) for matcher in self._matchers) > 0
 
 
 class _AnswerText:
     """A row's text. What a stop string may yet remove is held back."""
 
-    def __init__(self, row: Sequence, tokenizer: Any) -> None:
-        self._row, self._reach, self._num_read = row, _reach(row.stop_strings), row.num_prompt_tokens
-        prompt, skip = row.tokens[: row.num_prompt_tokens], row.skip_special_tokens
-        detokenizer = Detokenizer(tokenizer, skip, prompt, self._reach)
-        self._detokenizer = Detokenizer(tokenizer, skip, []) if row.opens_turn else detokenizer
-        self._tail, self._held = detokenizer.before, ""  # the end of what is out, and what follows it
+    def __init__(self, row: Sequence, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._row, self._reach, self._num_read = row, reach(row.stop_strings), row.num_prompt_tokens
+        prompt, decode = row.tokens[: self._num_read], _decode_function(tokenizer, row.skip_special_tokens)
+        self._detokenizer = Detokenizer(decode, [] if row.opens_turn else prompt)
+        self._tail = _last_tokens(decode, prompt, self._reach)[1].rstrip(_BROKEN)  # the end of what is out
+        self._held = ""  # and what follows it
+        self._matchers = list(map(StopMatcher, row.stop_strings))
+        for matcher in self._matchers:
+            matcher.feed(self._tail)
         self.pieces: list[str] = []
 
     def read(self) -> str:
@@ -105,24 +117,26 @@ class _AnswerText:
 
         end: int | None = None
         if stopped and added:
-            end = _stop_at(text, len(text) - len(rest) - len(added[-1]), stops)
+            end = first_stop(text, len(text) - len(rest) - len(added[-1]), stops)
         elif not row.finish_reason:
-            begun = [n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
-            end = len(text) - max(begun, default=0)
+            for matcher in self._matchers:
+                matcher.feed("".join(added))
+            end = len(text) - max((matcher.matched for matcher in self._matchers), default=0)
         end = len(text) if end is None else max(end, len(self._tail))
         self.pieces.append(text[len(self._tail) : end])
         self._tail, self._held = text[max(end - self._reach, 0) : end], text[end:]
         return self.pieces[-1]
 
 
-def result_of(row: Sequence, tokenizer: Any) -> Result:
+def result_of(row: Sequence, tokenizer: PreTrainedTokenizerBase | None) -> Result:
+    """The whole answer of a finished row."""
     return _result(row, None if tokenizer is None else _AnswerText(row, tokenizer).read())
 
 
 class Updates:
     """Tells what is new in a row. Text is held back until no later token can change it."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._tokenizer = tokenizer
         self._sent: dict[Sequence, tuple[int, _AnswerText | None]] = {}
 
@@ -147,21 +161,38 @@ def _result(row: Sequence, text: str | None) -> Result:
     )
 
 
-def _decode_function(tokenizer: Any, skip_special_tokens: bool) -> Callable[[list[int]], str]:
+def _last_tokens(decode: Decode, prompt: list[int], count: int) -> tuple[list[int], str]:
+    """At least `count` of the prompt's last tokens, from the start of a character, and their text."""
+    for size in range(max(count, 1), count + _WINDOW):
+        text = decode(prompt[-size:])
+        if size >= len(prompt) or text[:1] not in ("", _BROKEN):
+            break
+    return prompt[-size:], text
+
+
+def _decode_function(tokenizer: PreTrainedTokenizerBase, skip_special_tokens: bool) -> Decode:
     if hasattr(tokenizer, "backend_tokenizer"):  # several times quicker than through the wrapper
-        return functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=skip_special_tokens)
+        return functools.partial(_decode, tokenizer.backend_tokenizer, skip_special_tokens)
     # Cleaning up spaces would rewrite text that has already been streamed.
     return functools.partial(
         tokenizer.decode, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
     )
 
 
-def _reach(stops: tuple[str, ...]) -> int:
-    """The most tokens, and so characters, that a stop string spans."""
-    return max((len(stop.encode()) for stop in stops), default=0)
-
-
-def _stop_at(text: str, num_old: int, stops: tuple[str, ...]) -> int | None:
-    """Where the first stop string begins, of those that end past the first `num_old` characters."""
-    starts = (text.find(stop, max(num_old - len(stop) + 1, 0)) for stop in stops)
-    return min((start for start in starts if start >= 0), default=None)
+def _decode(backend: Tokenizer, skip_special_tokens: bool, ids: list[int]) -> str:
+    """Decodes, and keeps every valid character. Byte fallback gives up a run of bytes for one invalid one."""
+    text: str = backend.decode(ids, skip_special_tokens)
+    if _BROKEN not in text or backend.token_to_id("<0xEF>") is None:
+        return text
+    tokens = [  # a run of bytes goes on past a token that is skipped
+        token
+        for id_ in ids
+        if (token := backend.id_to_token(id_)) is not None
+        and backend.decode([id_], skip_special_tokens) == backend.decode([id_], False)
+    ]
+    data = bytes(_BYTE_OF.get(token, 0) for token in tokens)
+    valid = data.decode(errors="surrogateescape").encode(errors="replace")  # "?" for each invalid byte
+    text = backend.decoder.decode(
+        [token if data[n] == valid[n] else _BROKEN for n, token in enumerate(tokens)]
+    )
+    return text
