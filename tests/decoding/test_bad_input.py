@@ -1,5 +1,8 @@
 """Bad prompts, settings and options are named before any decoding."""
 
+import copy
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,16 @@ from transformers import GenerationConfig
 from batchspec import Decoder, Request
 from tests.decoding.models import CONTEXT, TEXT_VOCAB, VOCAB, build, prompts, target, tokenizer, tokens
 from tests.decoding.support import PROMPTS, answers, assert_stock, every_layout, forwards, make
+
+
+@functools.cache
+def plain():
+    return make(drafter=None)
+
+
+@functools.cache
+def with_tokenizer():
+    return make(target(vocab_size=TEXT_VOCAB), None, tokenizer())
 
 
 def assert_refused(decoder, error, message, prompts, **settings):
@@ -39,7 +52,7 @@ def assert_refused(decoder, error, message, prompts, **settings):
     ],
 )
 def test_a_bad_prompt_is_named(prompt, error, message):
-    assert_refused(make(drafter=None), error, f"^prompt 5: .*{message}", iter([*PROMPTS, prompt]))
+    assert_refused(plain(), error, f"^prompt 5: .*{message}", iter([*PROMPTS, prompt]))
 
 
 @pytest.mark.parametrize(
@@ -47,19 +60,53 @@ def test_a_bad_prompt_is_named(prompt, error, message):
     [("", "empty"), ("a\ud800", "surrogate"), ([{"content": "a"}], "role"), ([{"role": "user"}, 3], "role")],
 )
 def test_bad_text_is_named(prompt, message):
-    decoder = make(target(vocab_size=TEXT_VOCAB), None, tokenizer())
-    assert_refused(decoder, ValueError, f"^prompt 1: .*{message}", ["fine", prompt])
+    assert_refused(with_tokenizer(), ValueError, f"^prompt 1: .*{message}", ["fine", prompt])
+
+
+HUGE = 10**6
+
+
+@pytest.mark.parametrize(
+    "huge",
+    [
+        lambda: Request("a" * HUGE),
+        lambda: Request([{"role": "user", "content": "a" * HUGE}]),
+        lambda: Request([{"role": "user", "content": [{"type": "text", "text": "a" * 1000}] * 1000}]),
+        lambda: Request([{"role": "user", "content": "a"}] * HUGE),
+        lambda: Request([None] * HUGE),  # were they read, they would be refused as no integers
+        lambda: Request(torch.zeros(1).expand(2**60)),
+    ],
+    ids=["text", "chat", "parts", "messages", "ids", "tensor"],
+)
+def test_a_huge_prompt_is_refused_before_it_is_read(huge, monkeypatch):
+    decoder, sizes, call = with_tokenizer(), [], type(tokenizer()).__call__
+
+    def counting(self, text, **options):
+        sizes.append(len(text))
+        return call(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer()), "__call__", counting)
+    assert_refused(decoder, ValueError, f"^prompt 0: .* context of {CONTEXT}", [huge()])
+    assert sum(sizes) < HUGE / 20
+
+
+def test_a_long_text_that_fits_is_tokenized_whole():
+    words, word = copy.deepcopy(tokenizer()), "x" * 333
+    words.add_tokens([word])
+    decoder = make(target(vocab_size=len(words)), None, words)
+    (result,) = decoder.generate([word * 99], max_new_tokens=1)
+    assert result.num_prompt_tokens == 100
 
 
 @pytest.mark.parametrize("lone", ["text", Request([3]), {"input_ids": [3]}])
 def test_a_lone_prompt_is_not_taken_for_many(lone):
-    for method in (make(drafter=None).generate, make(drafter=None).stream):
+    for method in (plain().generate, plain().stream):
         with pytest.raises(TypeError, match="list of prompts"):
             method(lone)
 
 
 def test_prompts_may_be_tensors_arrays_tuples_or_none_at_all():
-    decoder = make()
+    decoder = plain()
     rows = [torch.tensor(PROMPTS[0]), np.array(PROMPTS[1]), tuple(PROMPTS[2])]
     assert tokens(decoder.generate(rows, max_new_tokens=np.int64(12))) == answers()[:3]
     assert decoder.generate([]) == list(decoder.stream([])) == []
@@ -81,12 +128,11 @@ def test_a_prompt_that_fills_the_context(layout):
         ({"return_dict_in_generate": True}, ValueError),
         ({"cache_implementation": "quantized"}, ValueError),
         ({"prompt_lookup_num_tokens": 3}, ValueError),
-        ({"max_tokens": 3}, TypeError),
         ({"streamer": object()}, TypeError),
         ({"max_new_tokens": 0}, ValueError),
         ({"max_new_tokens": 2.0}, TypeError),
         ({"temperature": 0.5}, ValueError),
-        ({"temperature": 0.0, "do_sample": True}, ValueError),
+        ({"temperature": -0.1, "do_sample": True}, ValueError),
         ({"temperature": float("nan"), "do_sample": True}, ValueError),
         ({"top_p": 1.5, "do_sample": True}, ValueError),
         ({"top_k": -1, "do_sample": True}, ValueError),
@@ -108,15 +154,40 @@ def test_a_prompt_that_fills_the_context(layout):
 )
 def test_a_bad_setting_is_named_and_no_prompt_is_blamed(settings, error):
     name = next(iter(settings)).removeprefix("repetition_")  # as its processor calls it
-    assert_refused(make(drafter=None), error, f"^(?!prompt \\d).*{name}", PROMPTS, **settings)
+    assert_refused(plain(), error, f"^(?!prompt \\d).*{name}", PROMPTS, **settings)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"max_tokens": 3}, "max_new_tokens"),
+        ({"max_completion_tokens": 3}, "max_new_tokens"),
+        ({"n": 2}, "num_return_sequences"),
+        ({"stop": "a"}, "stop_strings"),
+        ({"ignore_eos": True}, "eos_token_id=None"),
+        ({"stop_token_ids": [3]}, "eos_token_id"),
+        ({"logit_bias": {3: 1.0}}, "sequence_bias"),
+        ({"response_format": {}}, "json_schema"),
+        ({"top_k": -1}, "top_k=0"),
+        ({"logprobs": 5}, "top_logprobs"),
+        ({"temprature": 1.0}, "temperature"),
+        ({"eos_is_default": True}, "is not a generation setting"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_another_librarys_setting_is_answered_with_ours(theirs, ours):
+    message = f"{next(iter(theirs))}.*{ours}"
+    assert_refused(plain(), (TypeError, ValueError), message, PROMPTS, **theirs)
+    assert_refused(plain(), (TypeError, ValueError), f"^prompt 0: .*{message}", [Request([3], **theirs)])
 
 
 def test_beams_in_a_config_are_refused_unless_overridden():
     model = build()
     model.generation_config.num_beams = 4
-    assert_refused(make(model), ValueError, "num_beams", PROMPTS)
-    assert_refused(make(), ValueError, "num_beams", PROMPTS, generation_config=GenerationConfig(num_beams=2))
-    assert_stock(make(model), num_beams=1)
+    decoder = make(model, None)
+    assert_refused(decoder, ValueError, "num_beams", PROMPTS)
+    assert_refused(plain(), ValueError, "num_beams", PROMPTS, generation_config=GenerationConfig(num_beams=2))
+    assert_stock(decoder, PROMPTS[:1], num_beams=1)
 
 
 @pytest.mark.parametrize(

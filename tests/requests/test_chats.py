@@ -2,14 +2,17 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
+import torch
 import transformers
+from transformers import GenerationConfig
 
 from batchspec import Drafter, Request
-from tests.decoding.models import target
+from tests.decoding.models import BOS, CONTEXT, EOS, build, target
 from tests.decoding.support import make
-from tests.requests.words import tokenizer
+from tests.requests.words import plain_decoder, tokenizer
 
 WORDS = tokenizer("byte-level")
 USER = {"role": "user", "content": "Hi"}
@@ -86,6 +89,7 @@ def test_the_ids_are_the_templates_own_and_not_those_of_its_text(monkeypatch):
     [
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "images.*image_url"),
         ([{"role": "user", "content": ["Hi"]}], {}, ValueError, "each part"),
+        ([{"role": None, "content": "Hi"}], {}, ValueError, "role"),
         ([{"role": "user", "content": None}], {}, ValueError, "null"),
         ([{"role": "user", "content": "\ud800"}], {}, ValueError, "surrogate"),
         ([USER], {"chat_template_kwargs": {"truncation": True}}, ValueError, "truncation"),
@@ -98,3 +102,91 @@ def test_the_ids_are_the_templates_own_and_not_those_of_its_text(monkeypatch):
 def test_a_bad_chat_is_named(chat, settings, error, message):
     with pytest.raises(error, match=f"prompt 0: .*{message}"):
         rendered(chat, **settings)
+
+
+BASE_EOS = 0  # the only one in the config of a chat model that has kept its base model's
+SAYS_EOS = {"sequence_bias": {(EOS,): 99.0}, "max_new_tokens": 3}
+
+
+@functools.cache
+def with_base_eos():
+    model = build(vocab_size=len(WORDS))
+    model.generation_config.eos_token_id = BASE_EOS
+    return make(model, "ngram", WORDS)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "stops"),
+    [
+        ([USER], {}, True),
+        ([USER, BEGUN], {}, True),
+        ([USER], {"generation_config": GenerationConfig(top_k=3, do_sample=True)}, True),
+        ("Hi", {}, False),
+        ([BOS, 7], {}, False),
+        ([USER], {"eos_token_id": BASE_EOS}, False),
+        ([USER], {"eos_token_id": None}, False),
+        (Request([USER], eos_token_id=BASE_EOS), {}, False),
+        ([USER], {"generation_config": GenerationConfig(eos_token_id=BASE_EOS)}, False),
+        ([USER], {"stopping_criteria": [transformers.EosTokenCriteria(BASE_EOS)]}, False),
+    ],
+)
+def test_the_tokenizers_eos_ends_a_chats_turn_unless_the_caller_names_the_eos(prompt, settings, stops):
+    (result,) = with_base_eos().generate([prompt], **SAYS_EOS, **settings)
+    assert (result.token_ids, result.finish_reason) == (([EOS], "stop") if stops else ([EOS] * 3, "length"))
+
+
+def test_the_end_of_a_turn_is_an_eos_like_the_models_own():
+    def answer(decoder, **settings):
+        return decoder.generate([[USER]], **SAYS_EOS | settings)[0].token_ids
+
+    assert answer(with_base_eos(), sequence_bias={(BASE_EOS,): 99.0}) == [BASE_EOS]
+    assert answer(with_base_eos(), min_new_tokens=1).index(EOS) == 1
+    assert answer(plain_decoder("byte-level")) == [EOS]  # its config has none
+
+
+def test_the_end_of_a_turn_ends_a_grammar():
+    pytest.importorskip("llguidance")
+    (result,) = with_base_eos().generate([[USER]], regex="1[0-9]*", **SAYS_EOS)
+    assert (result.text, result.token_ids[1:], result.finish_reason) == ("1", [EOS], "stop")
+
+
+def test_the_hook_goes_past_the_end_of_a_turn_as_stock_does():
+    decoder = with_base_eos()
+    inputs = dict(
+        WORDS.apply_chat_template([USER], add_generation_prompt=True, return_tensors="pt"), **SAYS_EOS
+    )
+    hooked = decoder.target.generate(**inputs, custom_generate=decoder)
+    assert torch.equal(hooked, decoder.target.generate(**inputs))
+    assert hooked[0, -3:].tolist() == [EOS] * 3
+
+
+ONLY_TEXT = "{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "settings", "ignored"),
+    [
+        (ONLY_TEXT, {"tools": [TOOL]}, ["tools"]),
+        ("Use no tools. " + ONLY_TEXT, {"tools": [TOOL]}, ["tools"]),
+        (ONLY_TEXT, {"tools": []}, []),
+        ({"default": ONLY_TEXT, "tool_use": "{{ tools | length }}"}, {"tools": [TOOL]}, []),
+        ("{{ tools[0].function.name }}", {"tools": [TOOL]}, []),
+        (WORDS.chat_template, {"tools": [TOOL], "chat_template_kwargs": {"enable_thinking": True}}, []),
+        (WORDS.chat_template, {"chat_template_kwargs": {"enable_thinkng": False}}, ["enable_thinkng"]),
+    ],
+    ids=range(7),
+)
+def test_what_a_template_never_reads_is_warned_about_once_a_call(template, settings, ignored, monkeypatch):
+    decoder = plain_decoder("byte-level")
+    monkeypatch.setattr(WORDS, "chat_template", template)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        decoder.generate([Request([USER], **settings)] * 2, max_new_tokens=1)
+    wanted = [f"{name} has no effect: the chat template does not read it" for name in ignored]
+    assert [str(warning.message) for warning in caught] == wanted
+
+
+def test_a_chat_is_measured_by_what_its_template_keeps():
+    assert rendered([USER | {"reasoning_content": "red " * 10_000}]) == "<s>user: Hi</s>assistant:"
+    with pytest.raises(ValueError, match=f"context of {CONTEXT}"):
+        rendered([USER | {"content": "red " * 10_000}])

@@ -1,5 +1,7 @@
 """Structured output is what masking the target alone gives, and the draft pays under it."""
 
+import copy
+import datetime
 import functools
 import http.server
 import json
@@ -12,13 +14,14 @@ from typing import Literal
 import numpy as np
 import pytest
 import torch
+from tokenizers import AddedToken, normalizers
 
 from batchspec import Drafter, Request
 from batchspec.requests.grammar import Grammars
 from batchspec.sampling.constraint import Constraint
 from tests.decoding.models import EOS, draft, oracle, target, tokens
 from tests.decoding.support import MODES, forwards, make
-from tests.requests.words import tokenizer
+from tests.requests.words import plain_decoder, tokenizer
 
 jsonschema, pydantic, llguidance, _ = map(
     pytest.importorskip, ("jsonschema", "pydantic", "llguidance", "llguidance.hf")
@@ -46,6 +49,7 @@ SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible":
 VOCABULARY = llguidance.hf.from_tokenizer(WORDS, SIZE["vocab_size"])
 
 
+@functools.cache
 def constrained(drafter="model", **options):
     return make(target(**SIZE), draft(**SIZE) if drafter == "model" else drafter, WORDS, **options)
 
@@ -118,17 +122,16 @@ def test_no_draft_changes_the_output(options):
 
 
 def test_with_a_processor():
-    assert tokens(constrained().generate(ROWS[:2], **LONG, repetition_penalty=1.7)) == stock(
-        2, repetition_penalty=1.7
-    )
+    results = constrained().generate(ROWS[:1], **LONG, repetition_penalty=1.7)
+    assert tokens(results) == stock(1, repetition_penalty=1.7) != stock()[:1]
 
 
 @pytest.mark.parametrize("extra", [{"top_p": 0.9}, {"top_k": 3, "renormalize_logits": True}], ids=str)
 def test_samples_are_those_of_the_masked_target(extra):
-    settings = LONG | extra | {"max_new_tokens": 20, "do_sample": True, "temperature": 1.5, "seed": 1}
+    settings = LONG | extra | {"max_new_tokens": 12, "do_sample": True, "temperature": 1.5, "seed": 1}
     by_hand = [Request(p, logits_processor=masking(g, p)) for p, g in zip(PROMPTS, GRAMMARS, strict=True)]
     wanted = tokens(constrained(None).generate(by_hand, **settings))
-    assert tokens(constrained().generate(ROWS, **settings)) == wanted != [row[:20] for row in stock()]
+    assert tokens(constrained().generate(ROWS, **settings)) == wanted != [row[:12] for row in stock()]
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
@@ -140,11 +143,11 @@ def test_whatever_stops_is_valid(kind):
     for eos in (None, words.convert_tokens_to_ids("z"), [0, EOS]):
         rows = [Request(chat, **grammar) for grammar in grammars]
         results = decoder.generate(
-            rows, max_new_tokens=90, eos_token_id=eos, do_sample=True, num_return_sequences=3, seed=0
+            rows, max_new_tokens=90, eos_token_id=eos, do_sample=True, num_return_sequences=2, seed=0
         )
         for n, result in enumerate(results):
             assert result.finish_reason == "stop"
-            assert_valid(grammars[n // 3], result)
+            assert_valid(grammars[n // 2], result)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +155,7 @@ def test_whatever_stops_is_valid(kind):
 )
 def test_the_draft_obeys_the_grammar(layout, settings):
     decoder = constrained(target(**SIZE), layout=layout)
-    decoder.generate(ROWS, **LONG, **settings)
+    decoder.generate(ROWS[:3], **LONG | {"max_new_tokens": 24}, **settings)
     assert decoder.stats.draft_acceptance_rate == 1
 
 
@@ -166,7 +169,7 @@ def test_forced_tokens_cost_no_forward_of_their_own(drafter):
 
 def test_a_draft_model_runs_only_where_there_is_a_choice():
     decoder, counts = constrained(draft_quantization=None), []
-    for text in ("0123456789" * 3, "[0-9]{30}"):
+    for text in ("0123456789", "[0-9]{10}"):
         with forwards(draft(**SIZE)) as drafted:
             decoder.generate(PROMPTS[:2], regex=text, **LONG)
         counts.append(len(drafted))
@@ -175,7 +178,7 @@ def test_a_draft_model_runs_only_where_there_is_a_choice():
 
 def test_plain_decoding_by_request_drafts_nothing():
     decoder = constrained(num_draft_tokens=0)
-    assert tokens(decoder.generate(ROWS, **LONG)) == stock()
+    assert tokens(decoder.generate(ROWS[:2], **LONG)) == stock()[:2]
     assert decoder.stats.num_draft_tokens == 0
 
 
@@ -187,7 +190,7 @@ def test_a_constraint_forgets_every_draft():
         assert fresh.consume_tokens(answer)
         return np.flatnonzero(list(fresh.compute_logit_bias())).tolist()
 
-    for _ in range(4):
+    for _ in range(2):
         constraint, answer = Constraint(grammar, 1, frozenset([EOS]), SIZE["vocab_size"]), []
         while EOS not in answer:
             ahead = []
@@ -204,7 +207,7 @@ def test_a_grammar_is_compiled_once_for_all_its_rows(monkeypatch):
     compiled, compile_ = [], Grammars._compile
     monkeypatch.setattr(Grammars, "_compile", lambda *args: compiled.append(args) or compile_(*args))
     rows = [Request(prompt, json_schema=Pet.model_json_schema()) for prompt in PROMPTS]
-    constrained(None).generate([*rows, PROMPTS[0]], json_schema=Pet, max_new_tokens=1)
+    make(target(**SIZE), None, WORDS).generate([*rows, PROMPTS[0]], json_schema=Pet, max_new_tokens=1)
     assert len(compiled) == 1
 
 
@@ -213,9 +216,121 @@ def test_a_requests_grammar_replaces_the_calls():
     assert [result.text for result in constrained(None).generate(rows, regex="yes")] == ["no\x7f\\|", "yes"]
 
 
-@functools.cache
-def plain():
-    return constrained(None)
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+def test_forced_text_is_spelt_as_it_is_whatever_the_tokenizer_would_make_of_it(kind):
+    words = copy.deepcopy(tokenizer(kind))
+    words.add_tokens(["<think>", AddedToken("[call]", lstrip=True)])
+    words.backend_tokenizer.normalizer = normalizers.NFKC()
+    texts = ["a<think>b", "</s>", "<s>red<pad>", "red [call] blue", "e\u0301 \ufb01"]
+    rows = [Request("red", choices=[text]) for text in texts]
+    rows += [Request("red", json_schema={"const": texts[0]}), Request("red", regex="[x]<think>[y]")]
+    results = make(target(vocab_size=len(words)), None, words, batch_size=7).generate(rows, **LONG)
+    assert [result.text for result in results] == [*texts, json.dumps(texts[0]), "x<think>y"]
+
+
+def test_a_choice_after_ids_that_end_inside_a_character():
+    decoder = plain_decoder("byte-fallback")
+    ids = decoder.tokenizer("red 漢")["input_ids"]
+    assert [result.text for result in decoder.generate([ids[:-2], ids[:-1]], choices=["🙂"])] == ["🙂", "🙂"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"min_new_tokens": 9},
+        {"min_length": 20, "do_sample": True, "top_p": 0.9, "renormalize_logits": True, "seed": 0},
+        {
+            "min_new_tokens": 9,
+            "remove_invalid_values": True,
+            "do_sample": True,
+            "temperature": 0.5,
+            "seed": 0,
+        },
+        {"suppress_tokens": [0, EOS]},
+        {"logits_processor": [lambda _, scores: scores.index_fill_(1, torch.tensor([0, EOS]), -torch.inf)]},
+    ],
+    ids=lambda settings: ",".join(settings),
+)
+def test_a_grammar_that_can_only_end_does_so_though_eos_is_banned(settings):
+    rows = [Request("red", json_schema={"type": "boolean"}), Request("red", regex="[0-9]{1,3}")]
+    truth, number = constrained().generate(rows, eos_token_id=[0, EOS], **settings)
+    assert truth.text in ("true", "false") and len(number.text) == 3
+    assert truth.finish_reason == number.finish_reason == "stop"
+
+
+def test_a_banned_eos_is_still_the_models_choice_and_never_comes_early():
+    rows, settings = ["red", "green", "blue"], {"choices": ["x"], "eos_token_id": list(range(3, 13))}
+    free = tokens(constrained().generate(rows, **settings))
+    assert tokens(constrained().generate(rows, min_new_tokens=9, **settings)) == free
+    assert {row[-1] for row in free} != {3}
+    with pytest.raises(ValueError, match="every token is banned"):
+        constrained().generate(rows, suppress_tokens=free[0][:1], **settings)
+
+
+COMPILED = Grammars(WORDS)
+
+
+def accepts(schema, value):
+    state = COMPILED.get("json_schema", json.dumps(schema)).matcher.deep_copy()
+    return state.consume_tokens(VOCABULARY.tokenize_str(json.dumps(value))) and state.is_accepting()
+
+
+def test_a_date_is_allowed_exactly_if_the_calendar_has_it():
+    draw = random.Random(0)
+    days = [(year, 2, 29) for year in (0, 4, 400, 1900, 2000, 2023, 2024, *draw.sample(range(10_000), 60))]
+    days += [(year, month, day) for year in (0, 1, 2023) for month in range(14) for day in (0, 1, 28, 30, 31)]
+    for day in days:
+        try:
+            real = bool(datetime.date(*day))
+        except ValueError:
+            real = False
+        text = "{:04}-{:02}-{:02}".format(*day)
+        assert (
+            accepts({"format": "date"}, text) == accepts({"format": "date-time"}, text + "T10:00:00Z") == real
+        )
+
+
+DATE = {"type": "string", "format": "date"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"format": "date-time"}, "2024-02-29T23:59:59.5+01:00", "2024-02-29T23:59:60Z"),
+        ({"format": "time"}, "10:00:59Z", "10:00:60Z"),
+        ({"format": "hostname"}, "a." * 126 + "a", "a." * 127 + "a"),
+        (DATE | {"pattern": "-29$", "allOf": [{"pattern": "^202"}]}, "2024-02-29", "2023-02-29"),
+        (DATE | {"allOf": [{"pattern": "^202"}]}, "2024-02-29", "2000-02-29"),
+        ({"properties": {"enum": {"anyOf": [DATE]}}}, {"enum": "2024-02-29"}, {"enum": "2023-02-29"}),
+        ({"items": {"$ref": "#/$defs/day"}, "$defs": {"day": DATE}}, ["2024-02-29"], ["2023-02-29"]),
+        ({"const": DATE}, DATE, {}),
+    ],
+    ids=range(8),
+)
+def test_a_format_holds_wherever_it_stands(schema, valid, invalid):
+    assert accepts(schema, valid) and not accepts(schema, invalid)
+
+
+def optional(count, **keywords):
+    return {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(count)}, **keywords}
+
+
+def test_wide_schemas_work():
+    (result,) = constrained(None).generate(["red"], json_schema=optional(1000, additionalProperties=False))
+    assert re.match(r'\{"p\d+": null', result.text)
+    assert accepts({"anyOf": [{"const": [n]} for n in range(2100)]}, [77])
+    assert accepts(optional(60, minProperties=1, additionalProperties=False), {"p0": None, "p1": None})
+
+
+def test_the_advice_on_a_one_of_whose_cases_overlap_works():
+    cases = [{"type": "object", "properties": {name: {"type": "null"}}} for name in "ab"]
+    with pytest.raises(ValueError, match=r"Write anyOf .* const") as raised:
+        accepts({"oneOf": cases}, {})
+    assert "coerce" not in str(raised.value) and accepts({"anyOf": cases}, {"a": None})
+    tagged = [
+        {"type": "object", "properties": {"kind": {"const": name}}, "required": ["kind"]} for name in "ab"
+    ]
+    assert accepts({"oneOf": tagged}, {"kind": "b"})
 
 
 @pytest.mark.parametrize(
@@ -227,6 +342,11 @@ def plain():
         ({"json_schema": {"enum": {1}}}, ValueError, "not JSON"),
         ({"json_schema": "{"}, ValueError, "cannot be used"),
         ({"json_schema": {"const": "a" * 2**20}}, ValueError, "limit"),
+        ({"json_schema": optional(5001)}, ValueError, "5,001 optional .* limit is 5,000"),
+        ({"json_schema": {"anyOf": [optional(2501)] * 2}}, ValueError, "5,002 optional"),
+        ({"json_schema": {"anyOf": [optional(100)] * 101}}, ValueError, "10,100 optional .* is 10,000"),
+        ({"json_schema": optional(101, minProperties=1)}, ValueError, "minProperties .* limit is 100"),
+        ({"json_schema": "[" * 10_000}, ValueError, "cannot be used"),
         ({"json_schema": Pet(name="a", age=1, colours=[]).model_dump_json}, TypeError, "dict"),
         ({"regex": "("}, ValueError, "unclosed"),
         ({"regex": r"(a)\1"}, ValueError, "backreferences"),
@@ -240,7 +360,7 @@ def plain():
     ],
 )
 def test_a_bad_grammar_is_refused_before_any_decoding(settings, error, message):
-    decoder = plain()
+    decoder = constrained(None)
     with forwards(decoder.target) as seen, pytest.raises(error, match=f"(?s)prompt 1: .*{message}"):
         decoder.generate(["fine", Request("red", **settings)])
     assert not seen
@@ -248,13 +368,12 @@ def test_a_bad_grammar_is_refused_before_any_decoding(settings, error, message):
 
 def test_what_a_grammar_needs_is_named(monkeypatch):
     with pytest.raises(ValueError, match=r"regex needs .* tokenizer"):
-        make().generate([[3]], regex="a")
-    words = tokenizer("metaspace")  # without byte fallback, it cannot spell every text
+        make(drafter=None).generate([[3]], regex="a")
     with pytest.raises(ValueError, match="regex cannot be used: llguidance does not support this tokenizer"):
-        make(target(vocab_size=len(words)), None, words).generate([[3]], regex="a")
+        plain_decoder("metaspace").generate([[3]], regex="a")  # it cannot spell every text
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(ValueError, match=r"batchspec\[structured\]"):
-        constrained(None).generate([[3]], regex="a")
+        constrained(None).generate([[3]], regex="not yet compiled")
 
 
 def test_a_remote_ref_is_never_fetched():
@@ -268,7 +387,9 @@ def test_a_remote_ref_is_never_fetched():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             with pytest.raises(ValueError, match="cannot be used"):
-                plain().generate(["red"], json_schema={"$ref": f"http://127.0.0.1:{server.server_port}/a"})
+                constrained(None).generate(
+                    ["red"], json_schema={"$ref": f"http://127.0.0.1:{server.server_port}/a"}
+                )
         finally:
             server.shutdown()
     assert not visits

@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 # `apply_chat_template` takes these for itself, and they would cut, pad or replace the prompt.
 RESERVED = (
     *("conversation", "messages", "tools", "chat_template", "add_generation_prompt"),
@@ -12,32 +14,67 @@ RESERVED = (
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
 
-
-def encode_chat(tokenizer: Any, chat: Sequence[Any], settings: dict[str, Any]) -> tuple[list[int], bool]:
-    """The ids, and whether they open a new turn rather than continue the last message."""
-    if not all(isinstance(message, Mapping) and "role" in message for message in chat):
-        raise ValueError("each chat message must be a mapping with a role")
-    messages = list(map(_plain, chat))
-    if (goes_on := settings.get("continue_final_message")) is None:
-        goes_on = messages[-1]["role"] == "assistant"
-    try:
-        # Not by way of text: Mistral's tokenizers would encode their own control tokens as words.
-        ids = tokenizer.apply_chat_template(
-            messages,
-            tools=settings.get("tools") or None,
-            add_generation_prompt=not goes_on,
-            continue_final_message=goes_on,
-            tokenize=True,
-            return_dict=False,
-            **settings.get("chat_template_kwargs") or {},
-        )
-    except Exception as error:  # a template is a program, and raises what it likes
-        raise ValueError(f"the chat template refused it: {error}") from error
-    return list(ids), not goes_on
+Message = Mapping[str, Any]
 
 
-def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
+class Chat:
+    """Messages, and the settings with which the tokenizer's template reads them."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, messages: Sequence[object], settings: Mapping[str, Any]
+    ) -> None:
+        self._tokenizer, self._messages = tokenizer, list(map(_plain, messages))
+        self.inputs = dict(settings.get("chat_template_kwargs") or {})  # the template's, besides the messages
+        if settings.get("tools"):
+            self.inputs["tools"] = settings["tools"]
+        continues = settings.get("continue_final_message")
+        self.continues: bool = self._messages[-1]["role"] == "assistant" if continues is None else continues
+
+    @property
+    def size(self) -> int:
+        """Roughly how many characters the template is given."""
+        return len(repr((self._messages, self.inputs)))
+
+    def tokens(self) -> list[int]:
+        """The prompt's ids. Mistral's tokenizers would encode the control tokens in `text` as words."""
+        return list(self._apply(self.inputs, tokenize=True))
+
+    def text(self) -> str:
+        """The prompt as text, or the messages' own text where only tokenizing can make a prompt of them."""
+        if not self._template:
+            return "".join(str(message.get("content", "")) for message in self._messages)
+        return str(self._apply(self.inputs, tokenize=False))
+
+    def ignores(self, name: str, tokens: list[int]) -> bool:
+        """Whether the template plainly does not read this one of the `inputs`. `tokens` is the prompt."""
+        if name != "tools":  # a variable that is read may still change nothing
+            return bool(self._template) and name not in str(self._template)
+        with contextlib.suppress(ValueError):
+            return list(self._apply(self.inputs | {name: None}, tokenize=True)) == tokens
+        return False
+
+    @property
+    def _template(self) -> str | dict[str, str] | None:
+        return getattr(self._tokenizer, "chat_template", None)
+
+    def _apply(self, inputs: dict[str, object], tokenize: bool) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(
+                self._messages,
+                add_generation_prompt=not self.continues,
+                continue_final_message=self.continues,
+                tokenize=tokenize,
+                return_dict=False,
+                **inputs,
+            )
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise ValueError(f"the chat template refused it: {error}") from error
+
+
+def _plain(given: object) -> Message:
     """The message as every template takes it: content that is a string, and arguments that are a dict."""
+    if not (isinstance(given, Mapping) and given.get("role") is not None):
+        raise ValueError("each chat message must be a mapping with a role")
     message = {name: value for name, value in given.items() if value is not None}
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list | tuple):
@@ -53,7 +90,7 @@ def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _text(part: Any) -> str:
+def _text(part: object) -> str:
     if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
     kind = part.get("type") if isinstance(part, Mapping) else None
@@ -63,7 +100,7 @@ def _text(part: Any) -> str:
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's format holds them as JSON text, which a template would quote a second time."""
+    """The call with its arguments as a dict. A template would quote OpenAI's JSON text a second time."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
         if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
             return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -1,20 +1,38 @@
 """Structured output: from `json_schema`, `regex` or `choices` to a row's constraint, on llguidance."""
 
+from __future__ import annotations
+
 import functools
 import json
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from batchspec.requests import schema
 from batchspec.sampling.constraint import Grammar
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+    from llguidance._lib import JsonCompileOptions
 
 KINDS = ("json_schema", "regex", "choices")
 MAX_CHARACTERS = 2**20
 # The spacing of `json.dumps`. Were it free, a model could write blanks for ever and little would be forced.
-_SPACING: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_STRICT: Any = {"lenient": False, "coerce_one_of": False}  # either would let invalid output through
+_SPACING: JsonCompileOptions = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+# Either would let invalid output through.
+_STRICT: JsonCompileOptions = {"lenient": False, "coerce_one_of": False}
+# By a part of llguidance's message, which names options that a caller does not have or shows a backtrace.
+_REASONS = {
+    "coerce_one_of": "the cases of a oneOf may overlap. Write anyOf in its place, or give each case a "
+    "required property with a const of its own",
+    **dict.fromkeys(("u16::MAX", "initial_lexer_fuel"), "it is too large for llguidance"),
+}
 
 
-def source_of(kind: str, value: Any) -> str:
+def source_of(kind: str, value: object) -> str:
     """The setting as text, so that equal grammars are seen to be equal."""
     if kind == "json_schema":
         source = _schema_text(value)
@@ -23,7 +41,7 @@ def source_of(kind: str, value: Any) -> str:
             raise TypeError(f"choices must be a list of strings, not {value!r:.60}")
         if not value or not all(value):
             raise ValueError("choices needs at least one string, and none may be empty")
-        source = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+        source = json.dumps(value, ensure_ascii=False, separators=(" | ", ""))[1:-1]
         source = source.replace("\x7f", "\\u007f")  # the one control character that JSON leaves as it is
     elif isinstance(value, str):
         source = value
@@ -34,13 +52,13 @@ def source_of(kind: str, value: Any) -> str:
     return source
 
 
-def _schema_text(schema: Any) -> str:
-    if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    if not isinstance(schema, dict | str):
-        raise TypeError(f"json_schema must be a dict or a Pydantic class, not {type(schema).__name__}")
+def _schema_text(value: object) -> str:
+    if hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    if not isinstance(value, dict | str):
+        raise TypeError(f"json_schema must be a dict or a Pydantic class, not {type(value).__name__}")
     try:
-        return schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+        return value if isinstance(value, str) else json.dumps(value, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"json_schema is not JSON: {error}") from None
 
@@ -48,12 +66,13 @@ def _schema_text(schema: Any) -> str:
 class Grammars:
     """Compiles grammars for one tokenizer, and keeps those used last."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(maxsize=64)(self._compile)
 
     def get(self, kind: str, source: str) -> Grammar:
+        """The grammar of a setting, from the text that `source_of` made of it."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise ValueError(f"{kind} needs a decoder that has a tokenizer of the `tokenizers` library")
         try:
@@ -61,30 +80,86 @@ class Grammars:
                 grammar = self._compiled(kind, source)
         except ImportError as error:
             raise ValueError(f'{kind} needs llguidance: pip install "batchspec[structured]"') from error
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{kind} cannot be used: {error}") from error
-        if error_text := grammar.error:
-            raise ValueError(f"{kind} cannot be used: {error_text}")
+        if message := grammar.error:
+            reason = next((ours for part, ours in _REASONS.items() if part in message), message)
+            raise ValueError(f"{kind} cannot be used: {reason}")
         return grammar
 
     @functools.cached_property
-    def _vocabulary(self) -> Any:
-        """Takes about a second."""
+    def _vocabulary(self) -> LLTokenizer:
+        """llguidance's index of the tokens, which takes about a second to build."""
         import llguidance.hf
 
         try:
-            return llguidance.hf.from_tokenizer(self._tokenizer)
+            plain = llguidance.hf.from_tokenizer(self._tokenizer, slices=[])
         except ValueError as error:
             raise ValueError(f"llguidance does not support this tokenizer: {error}") from error
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_LiteralTokenizer(plain)))
 
     def _compile(self, kind: str, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         if kind == "json_schema":  # llguidance has no means of fetching a `$ref`
-            text = LLMatcher.grammar_from_json_schema(source, _SPACING, _STRICT)
+            text = LLMatcher.grammar_from_json_schema(schema.prepare(source), _SPACING, _STRICT)
         elif kind == "regex":
             text = LLMatcher.grammar_from_regex(source)
         else:
             text = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {source}")
-        limits = LLParserLimits(verbose_errors=False)
+        # The default limits on a step would end a row inside an object with 500 optional properties.
+        limits = LLParserLimits(
+            max_items_in_row=2**17, step_max_items=2**24, step_lexer_fuel=2**22, verbose_errors=False
+        )
         return Grammar(LLMatcher(self._vocabulary, text, log_level=0, limits=limits), self._vocabulary)
+
+
+class _LiteralTokenizer:
+    """Spells the text that a grammar forces with ordinary tokens, byte for byte.
+
+    The model's tokenizer would turn `<think>` into its added token, which no grammar accepts as text. It may
+    also normalise the text, or put a space before it.
+    """
+
+    def __init__(self, plain: LLTokenizer) -> None:
+        self._plain = plain
+        self.eos_token_id, self.bos_token_id = plain.eos_token, None
+        self.tokens = [plain.decode_bytes([token]) for token in range(plain.vocab_size)]
+        self.special_token_ids = [  # llguidance shows an id that has no text as <[id]>
+            token
+            for token, text in enumerate(self.tokens)
+            if plain.is_special_token(token) or text == b"<[%d]>" % token
+        ]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = self._plain.tokenize_bytes(text)
+        if self._plain.decode_bytes(tokens) != text or any(map(self._plain.is_special_token, tokens)):
+            return self._plain.greedy_tokenize(text.decode())
+        return tokens
+
+
+class KeepEnd:
+    """Two processors that go around a row's own, and let it end where those ban all that its grammar allows.
+
+    So a complete answer ends in spite of `min_new_tokens`, or of any other setting that bans EOS.
+    """
+
+    def __init__(self, eos: frozenset[int]) -> None:
+        self._eos = sorted(eos)
+        self._masked: Tensor | None = None
+
+    def before(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """Notes the scores as the grammar has masked them."""
+        self._masked = scores.clone()
+        return scores
+
+    def after(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """The scores, or those of EOS alone if the grammar may end here and has no other token left."""
+        assert self._masked is not None
+        masked, self._masked = self._masked.to(scores.device), None
+        allowed = masked > -torch.inf
+        # `remove_invalid_values` writes the lowest finite number for a banned token.
+        stuck = ~(allowed & (scores > torch.finfo(scores.dtype).min)).any() & allowed[:, self._eos].any()
+        ends = torch.full_like(masked, -torch.inf)
+        ends[:, self._eos] = masked[:, self._eos]
+        return torch.where(stuck, ends, scores)

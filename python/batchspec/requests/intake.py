@@ -1,51 +1,47 @@
 """Turns a prompt and its settings into sequences that are safe to decode."""
 
 import copy
-import operator
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import transformers
-from transformers import GenerationConfig, LogitsProcessorList
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from batchspec import hf_private
-from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
-from batchspec.requests.chat import encode_chat
 from batchspec.requests.detokenizer import StopStrings
-from batchspec.requests.grammar import KINDS, Grammars
+from batchspec.requests.grammar import KINDS, Grammars, KeepEnd
 from batchspec.requests.penalties import Penalties
-from batchspec.requests.settings import PENALTIES, PROCESSING, check_integer, is_set
+from batchspec.requests.prompts import Prompt, too_long
+from batchspec.requests.settings import EOS_IS_DEFAULT, PENALTIES, PROCESSING, Settings, check_integer, is_set
 from batchspec.sampling.constraint import Constraint
 from batchspec.sampling.noise import derive
 from batchspec.sampling.sequence import Processor, Sequence
 from batchspec.sampling.warpers import WARPERS, Warpers
 
 _DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
-# Below this temperature the best token is certain, and dividing by it could overflow.
-_COLDEST = 1e-20
 
 
 class Intake:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    """Makes the sequences of one decoder's requests."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._model = model
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._blank = GenerationConfig()
         self._grammars = Grammars(tokenizer)
 
-    def sequences(
-        self, index: int, prompt: Any, settings: dict[str, Any], facts: ModelFacts
-    ) -> list[Sequence]:
-        """One for each of `num_return_sequences`."""
-        tokens, opens_turn = self._tokenize(prompt, settings)
+    def sequences(self, index: int, prompt: Prompt, settings: Settings, facts: ModelFacts) -> list[Sequence]:
+        """A sequence for each of `num_return_sequences`."""
+        tokens = prompt.tokens
         if not tokens:
             raise ValueError("it is empty")
         _check_ids("it", tokens, facts)
         max_length = _max_length(len(tokens), settings, facts)
         seed = None if settings.get("seed") is None else check_integer("seed", settings["seed"])
-        if 0 < (settings.get("temperature") or 1) < _COLDEST:
-            settings = settings | {"do_sample": False}
+        if prompt.is_chat and settings[EOS_IS_DEFAULT]:
+            settings = settings | {"eos_token_id": self._with_end_of_turn(settings, facts)}
         if not settings.get("do_sample"):
             seed = None
         elif seed is None:
@@ -56,7 +52,7 @@ class Intake:
         for sample in range(settings.get("num_return_sequences") or 1):
             row = Sequence(index, list(tokens), len(tokens), max_length, sample)
             row.seed = seed if seed is None or not sample else derive(seed, -1 - sample)
-            row.opens_turn, row.prompt_logprobs = opens_turn, scored
+            row.opens_turn, row.prompt_logprobs = prompt.opens_turn, scored
             row.skip_special_tokens = settings.get("skip_special_tokens") is not False
             _add_logprobs(row, settings, facts)
             self._add_processors(row, settings, facts)
@@ -65,27 +61,13 @@ class Intake:
             sequences.append(row)
         return sequences
 
-    def _tokenize(self, prompt: Any, settings: dict[str, Any]) -> tuple[list[int], bool]:
-        """The ids, and whether they open a chat's new turn."""
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(prompt, str | list | tuple):
-            raise TypeError(f"expected a string, token ids or chat messages, not {type(prompt).__name__}")
-        if not prompt:
-            return [], False
-        if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
-            try:
-                return [operator.index(token) for token in prompt], False
-            except TypeError:
-                raise TypeError("token ids must be integers") from None
-        if self._tokenizer is None:
-            raise ValueError("it is not token ids, and the decoder has no tokenizer")
-        if not isinstance(prompt, str):
-            return encode_chat(self._tokenizer, prompt, settings)
-        prompt.encode()  # names a lone surrogate, which the tokenizer would call a wrong type
-        return list(self._tokenizer(prompt, verbose=False)["input_ids"]), False
+    def _with_end_of_turn(self, settings: Settings, facts: ModelFacts) -> list[int]:
+        """The model's EOS ids and the tokenizer's. A chat model's config often has only its base model's."""
+        ids, end = settings.get("eos_token_id") or [], getattr(self.tokenizer, "eos_token_id", None)
+        return ids if end is None or end in ids or end >= facts.vocab_size else [*ids, end]
 
-    def _add_processors(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
-        """The list that stock `generate` would build for this prompt alone."""
+    def _add_processors(self, row: Sequence, settings: Settings, facts: ModelFacts) -> None:
+        """Gives the row the processors that stock `generate` would build for this prompt alone."""
         own, allowed = settings.get("logits_processor"), settings.get("prefix_allowed_tokens_fn")
         presence, frequency = (settings.get(name) or 0.0 for name in PENALTIES)
         if presence or frequency:
@@ -122,14 +104,14 @@ class Intake:
         row.processors = tuple(steps[:split])
         row.warpers = Warpers.of(map(_on_any_device, steps[split:]))
 
-    def _add_stops(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
+    def _add_stops(self, row: Sequence, settings: Settings, facts: ModelFacts) -> None:
         row.eos = frozenset(settings.get("eos_token_id") or ())
         row.stop_strings = settings.get("stop_strings") or ()
         checks: list[Callable[[list[int]], bool]] = []
         if row.stop_strings:
-            if self._tokenizer is None:
+            if self.tokenizer is None:
                 raise ValueError("stop_strings needs a decoder that has a tokenizer")
-            checks.append(StopStrings(self._tokenizer, row.stop_strings, row.tokens))
+            checks.append(StopStrings(self.tokenizer, row.stop_strings, row.tokens))
         if settings.get("max_time") is not None:
             checks.append(_check(transformers.MaxTimeCriteria(settings["max_time"]), torch.device("cpu"), 1))
         for criterion in settings.get("stopping_criteria") or ():
@@ -139,7 +121,7 @@ class Intake:
                 checks.append(_check(criterion, facts.device, row.max_length))
         row.stop_checks = tuple(checks)
 
-    def _add_constraint(self, row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
+    def _add_constraint(self, row: Sequence, settings: Settings, facts: ModelFacts) -> None:
         for kind in KINDS:
             if settings.get(kind) is not None:
                 grammar = self._grammars.get(kind, settings[kind])
@@ -147,9 +129,12 @@ class Intake:
                 _check_ids("eos_token_id", list(row.eos), facts)
                 row.constraint = Constraint(grammar, row.num_prompt_tokens, row.eos, facts.vocab_size)
                 row.opens_turn = False  # a leading space is the grammar's
+                if row.processors:
+                    end = KeepEnd(row.eos)
+                    row.processors = (end.before, *row.processors, end.after)
 
 
-def _add_logprobs(row: Sequence, settings: dict[str, Any], facts: ModelFacts) -> None:
+def _add_logprobs(row: Sequence, settings: Settings, facts: ModelFacts) -> None:
     row.num_top_logprobs = settings.get("top_logprobs") or 0
     if row.num_top_logprobs > facts.vocab_size:
         raise ValueError(f"top_logprobs={row.num_top_logprobs} exceeds the vocabulary of {facts.vocab_size}")
@@ -157,19 +142,22 @@ def _add_logprobs(row: Sequence, settings: dict[str, Any], facts: ModelFacts) ->
     row.logprobs = [] if settings.get("logprobs") or row.num_top_logprobs else None
 
 
-def _on_any_device(warper: Any) -> Any:
-    """The host reads a warper's value at each step, and a draft on another device shares it."""
+def _on_any_device(warper: transformers.LogitsProcessor) -> transformers.LogitsProcessor:
+    """The warper with its value on the host, which reads it at each step and for a draft on any device."""
     if type(warper) is transformers.EtaLogitsWarper:
         warper = copy.copy(warper)
         warper.epsilon = warper.epsilon.cpu()
     return warper
 
 
-def _check(criterion: Any, device: torch.device, tail: int) -> Callable[[list[int]], bool]:
+def _check(
+    criterion: Callable[[Tensor, None], object], device: torch.device, tail: int
+) -> Callable[[list[int]], bool]:
+    """A stopping criterion as a check of a row's last `tail` tokens."""
     return lambda tokens: bool(criterion(torch.tensor([tokens[-tail:]], device=device), None))
 
 
-def _flatten(value: Any) -> list[int]:
+def _flatten(value: int | list | tuple | None) -> list[int]:
     if isinstance(value, list | tuple):
         return [token for part in value for token in _flatten(part)]
     return [] if value is None else [value]
@@ -181,7 +169,8 @@ def _check_ids(owner: str, ids: list[int], facts: ModelFacts) -> None:
         raise ValueError(f"{owner} has the token id {outside}, outside the vocabulary of {facts.vocab_size}")
 
 
-def _max_length(prompt: int, settings: dict[str, Any], facts: ModelFacts) -> int:
+def _max_length(prompt: int, settings: Settings, facts: ModelFacts) -> int:
+    """The length at which a row with a prompt this long ends."""
     context = facts.max_length - 1
     for criterion in settings.get("stopping_criteria") or ():
         if type(criterion) is transformers.MaxLengthCriteria:  # as in stock, it replaces the default one
@@ -195,8 +184,5 @@ def _max_length(prompt: int, settings: dict[str, Any], facts: ModelFacts) -> int
     else:
         length = max(min(prompt + _DEFAULT_NEW_TOKENS, context), prompt + 1)
     if length > facts.max_length:
-        sizes = f"its {prompt} tokens and {length - prompt} new ones"
-        if facts.past_max_length:
-            raise UnsupportedModelError(f"{sizes} pass position {context}, where {facts.past_max_length}")
-        raise ValueError(f"{sizes} do not fit in the model's context of {context}")
+        raise too_long(f"its {prompt} tokens and {length - prompt} new ones", facts)
     return length

@@ -1,17 +1,23 @@
 """Reads requests under the settings of one call."""
 
-from typing import Any
+from transformers import GenerationConfig
 
 from batchspec.messages import Request
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.intake import Intake
-from batchspec.requests.settings import check_integer, override, resolve
+from batchspec.requests.prompts import Prompt, PromptEncoder
+from batchspec.requests.settings import Settings, check_integer, override, resolve
 from batchspec.sampling.noise import derive
 from batchspec.sampling.sequence import Sequence
 
 
 class Reader:
-    def __init__(self, intake: Intake, facts: ModelFacts, model_config: Any, given: dict[str, Any]) -> None:
+    """Checks a call's settings at once, and then turns each of its requests into sequences."""
+
+    def __init__(
+        self, intake: Intake, facts: ModelFacts, model_config: GenerationConfig, given: Settings
+    ) -> None:
+        self._encode = PromptEncoder(intake.tokenizer, facts)
         self._intake, self._facts, self._model_config, self._given = intake, facts, model_config, dict(given)
         seed = self._given.pop("seed", None)
         seed = seed.tolist() if hasattr(seed, "tolist") else seed
@@ -19,15 +25,16 @@ class Reader:
         self._settings = resolve(model_config, self._given)
         # Refuses what only the processors' own constructors check, before any prompt is blamed for it.
         harmless = {"seed": 0, "max_new_tokens": 1, "stopping_criteria": None}
-        intake.sequences(0, [0], self._settings | harmless, facts)
+        intake.sequences(0, Prompt([0]), self._settings | harmless, facts)
 
     def __call__(self, index: int, request: Request) -> list[Sequence]:
-        """A `ValueError` or `TypeError` concerns this request alone."""
+        """The request's sequences. A `ValueError` or `TypeError` concerns this request alone."""
         own = dict(request.settings)
         if (seed := own.pop("seed", None)) is None:
             seed = self._seed(index)
         settings = resolve(self._model_config, override(self._given, own)) if own else self._settings
-        return self._intake.sequences(index, request.prompt, settings | {"seed": seed}, self._facts)
+        prompt = self._encode(request.prompt, settings)
+        return self._intake.sequences(index, prompt, settings | {"seed": seed}, self._facts)
 
     def _seed(self, index: int) -> int | None:
         if self.seeds is None or isinstance(self.seeds, int):

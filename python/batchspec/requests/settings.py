@@ -1,7 +1,8 @@
 """Generation settings: their names, defaults and checks. None is silently ignored."""
 
+import difflib
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import GenerationConfig
@@ -9,6 +10,10 @@ from transformers import GenerationConfig
 from batchspec import hf_private
 from batchspec.requests import chat, grammar
 
+Settings = dict[str, Any]  # by name, with values of the types that `_checked` allows
+
+# `resolve` adds this entry, which says that the caller has left `eos_token_id` to the model.
+EOS_IS_DEFAULT = "eos_is_default"
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 PROCESSING = (
     *("repetition_penalty", "encoder_repetition_penalty", "exponential_decay_length_penalty"),
@@ -44,19 +49,41 @@ _SMALLEST_INTEGER = {
     **dict.fromkeys(("max_new_tokens", "max_length", "num_return_sequences"), 1),
 }
 _REALS = (*(name for name in SAMPLING if name != "top_k"), "repetition_penalty", "encoder_repetition_penalty")
+# Below this temperature the best token is certain, and dividing by it could overflow.
+_COLDEST = 1e-20
+# What to use in place of the settings of vLLM and OpenAI.
+_INSTEAD = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("n", "best_of"), "num_return_sequences"),
+    **dict.fromkeys(("response_format", "guided_json"), "json_schema"),
+    **dict.fromkeys(("structured_outputs", "guided_decoding"), "json_schema, regex or choices"),
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+    "min_tokens": "min_new_tokens",
+    "stop": "stop_strings",
+    "ignore_eos": "eos_token_id=None",
+    "stop_token_ids": "eos_token_id, with the model's own ids among them",
+    "logit_bias": "sequence_bias, as in {(token_id,): 5.0}",
+    "bad_words": "bad_words_ids",
+    "allowed_token_ids": "prefix_allowed_tokens_fn",
+    "logits_processors": "logits_processor",
+    "functions": "tools",
+    "add_generation_prompt": "continue_final_message, which is its opposite",
+    **{name: f"chat_template_kwargs={{{name!r}: ...}}" for name in ("enable_thinking", "reasoning_effort")},
+}
 _BLANK = GenerationConfig()
 _STOCK = hf_private.stock_defaults()
 
 
-def is_set(name: str, value: Any) -> bool:
+def is_set(name: str, value: object) -> bool:
     """Whether a value asks for anything beyond what transformers does by default."""
     neutral = {"guidance_scale": 1, "penalty_alpha": 0, "min_new_tokens": 0}.get(name, _STOCK.get(name))
     return value is not None and value is not False and value != neutral
 
 
-def from_config(config: Any) -> dict[str, Any]:
+def from_config(config: GenerationConfig) -> Settings:
     """The settings of a `GenerationConfig` that bear on the output."""
-    values = {name: getattr(config, name, None) for name in (*SUPPORTED, *REFUSED)}
+    values: Settings = {name: getattr(config, name, None) for name in (*SUPPORTED, *REFUSED)}
     if isinstance(top_k := values["top_k"], int | float) and top_k % 1 == 0:  # checkpoints hold -1 and 20.0
         values["top_k"] = max(int(top_k), 0)
     if config.cache_implementation == "quantized":
@@ -64,7 +91,7 @@ def from_config(config: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def override(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def override(settings: Settings, given: Settings) -> Settings:
     """`settings | given`, where `max_length` also replaces `max_new_tokens`, and a grammar any other."""
     replaced = [] if given.get("max_length") is None else ["max_new_tokens"]
     if any(given.get(kind) is not None for kind in grammar.KINDS):
@@ -72,7 +99,7 @@ def override(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return settings | dict.fromkeys(replaced) | given
 
 
-def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
+def resolve(model_config: GenerationConfig, given: Settings) -> Settings:
     """The caller's settings, over the model's, over transformers' defaults."""
     given = dict(given)
     settings = {name: _STOCK[name] for name in SUPPORTED if name in _STOCK and name != "max_length"}
@@ -87,15 +114,21 @@ def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
         if name in SUPPORTED or name in _OURS:
             settings[name] = _checked(name, value)
         elif name.startswith("_") or name not in vars(_BLANK):
-            raise TypeError(f"{name!r} is not a generation setting")
+            hint = f"; use {_INSTEAD[name]}" if name in _INSTEAD else suggest(name, (*SUPPORTED, *_OURS))
+            raise TypeError(f"{name!r} is not a generation setting{hint}")
         elif name not in _WITHOUT_EFFECT and is_set(name, value):
             raise ValueError(f"the setting {name}={value!r} is not supported")
+    settings[EOS_IS_DEFAULT] = "eos_token_id" not in given and getattr(config, "eos_token_id", None) is None
+    cold = settings.get("temperature") is not None and settings["temperature"] < _COLDEST
     if not settings.get("do_sample"):
+        asks_for_greedy = "do_sample" in given or (cold and "temperature" in given)
         for name in SAMPLING:
-            if "do_sample" not in given and given.get(name) and is_set(name, given[name]):
+            if not asks_for_greedy and given.get(name) and is_set(name, given[name]):
                 raise ValueError(f"{name}={given[name]!r} has no effect without do_sample=True")
         if (settings.get("num_return_sequences") or 1) > 1:
             raise ValueError("num_return_sequences above 1 needs do_sample=True")
+    if cold:
+        settings["do_sample"] = False
     if settings.get("exponential_decay_length_penalty") and not settings.get("eos_token_id"):
         raise ValueError("exponential_decay_length_penalty needs an eos_token_id")
     if kinds := [kind for kind in grammar.KINDS if settings.get(kind) is not None]:
@@ -105,7 +138,15 @@ def resolve(model_config: Any, given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def check_integer(name: str, value: Any, smallest: int | None = None) -> int:
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the known one that it resembles, if there is one."""
+    return "".join(
+        f"; did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1, 0.75)
+    )
+
+
+def check_integer(name: str, value: object, smallest: int | None = None) -> int:
+    """The value as an `int`. Raises unless it is an integer, and at least `smallest`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if smallest is not None and int(value) < smallest:
@@ -114,8 +155,13 @@ def check_integer(name: str, value: Any, smallest: int | None = None) -> int:
 
 
 def _checked(name: str, value: Any) -> Any:
+    """The value in the form that the decoder reads. Raises if the setting cannot take it."""
     if value is None:
         return None
+    if name == "top_k" and isinstance(value, int) and value == -1:
+        raise ValueError("top_k must be at least 0, not -1; use top_k=0 to keep every token")
+    if name == "logprobs" and type(value) is int:
+        raise TypeError(f"logprobs must be True or False, not {value}; use top_logprobs for a count")
     if name in _SMALLEST_INTEGER:
         return check_integer(name, value, _SMALLEST_INTEGER[name])
     if name in grammar.KINDS:
@@ -136,7 +182,7 @@ def _checked(name: str, value: Any) -> Any:
     if name == "stop_strings":
         strings = tuple(value) if isinstance(value, list | tuple) else (value,)
         if not all(isinstance(string, str) and string for string in strings):
-            raise ValueError(f"stop_strings must be strings that are not empty, not {value!r}")
+            raise ValueError(f"stop_strings must be strings that are not empty, not {value!r:.60}")
         return strings
     if name in ("logits_processor", "stopping_criteria") and not (
         isinstance(value, list | tuple) and all(map(callable, value))
