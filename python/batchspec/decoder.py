@@ -111,24 +111,23 @@ class Decoder:
         """Load the models and the target's tokenizer by name or folder.
 
         `device` defaults to a GPU if there is one, and "auto" spreads the target over all of them. The
-        other named keywords are transformers'. A draft gets neither `revision` nor `experts_implementation`.
+        other named keywords are transformers'. `options` are the decoder's, and transformers' other loading
+        keywords, such as `quantization_config`, `device_map` and `subfolder`. A draft gets those that say
+        how to reach the Hub, `dtype`, `trust_remote_code` and `attn_implementation`.
         """
         tokenizer = options.pop("tokenizer", None)
+        keywords = loading.take_keywords(options, asdict(Options()))
         options = asdict(Options(**options))  # a bad option should not cost a download
-        source: dict[str, Any] = {
+        keywords |= {
+            "revision": revision,
             "token": token,
             "cache_dir": cache_dir,
             "local_files_only": local_files_only,
+            "trust_remote_code": trust_remote_code,
+            "attn_implementation": attn_implementation,
+            "experts_implementation": experts_implementation,
         }
-        source["trust_remote_code"] = trust_remote_code
-        tokenizer = tokenizer or loading.load_tokenizer(target, revision=revision, **source)
-        shared: dict[str, Any] = source | {"attn_implementation": attn_implementation}
-        model = loading.load_model(
-            target, dtype, device, revision=revision, experts_implementation=experts_implementation, **shared
-        )
-        if loading.is_name(draft) and draft != "ngram":
-            own: dict[str, Any] = {"revision": revision} if draft == "mtp" else {}  # in the same files
-            draft = loading.load_draft(draft, model, dtype=dtype, **shared, **own)
+        model, draft, tokenizer = loading.load_pair(target, draft, tokenizer, dtype, device, keywords)
         return cls(model, draft, tokenizer, **options)
 
     @property

@@ -1,12 +1,10 @@
-"""Loading by name, and telling whether two models speak the same tokens.
-
-`hub` stands for the keywords `revision`, `token`, `cache_dir` and `local_files_only`.
-"""
+"""Loading by name, and telling whether two models speak the same tokens."""
 
 import contextlib
 import copy
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +16,36 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
     ProcessorMixin,
 )
 from transformers.utils import cached_file
 
+from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import load_head, load_mtp
+from batchspec.errors import UnsupportedModelError
 from batchspec.model.wrappers import unwrap
+from batchspec.requests.settings import suggest
+
+Keywords = dict[str, Any]  # of transformers' `from_pretrained`
+
+# These say how to reach any repository, and `_HUB` also where in one the files lie.
+_ACCESS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")
+_HUB = (*_ACCESS, "revision", "subfolder")
+_SOURCE = (*_HUB, "trust_remote_code", "code_revision", "gguf_file")  # for a config or a tokenizer
+_SHARED = (*_ACCESS, "trust_remote_code", "attn_implementation")  # with a draft
+_PLACEMENT = ("device_map", "distributed_config", "tp_plan", "tp_size")
+# transformers takes any other keyword for a field of the config, and so would take a mistyped option.
+KEYWORDS = (
+    *(*_SOURCE, *_PLACEMENT, "device_mesh", "max_memory", "offload_folder", "offload_buffers"),
+    *("config", "generation_config", "quantization_config", "fusion_config", "torch_dtype"),
+    *("attn_implementation", "experts_implementation", "adapter_kwargs", "adapter_name"),
+    *("use_kernels", "kernel_config", "kernels_mode", "allow_all_kernels"),
+    *("variant", "use_safetensors", "weights_only", "disable_mmap", "key_mapping", "ignore_mismatched_sizes"),
+    *("tqdm_class", "low_cpu_mem_usage", "offload_state_dict"),
+)
 
 # Put before a chat template, it turns each message's text into a list of one part.
 _TEXT_AS_PARTS = (
@@ -33,57 +55,91 @@ _TEXT_AS_PARTS = (
 )
 
 
-def is_name(value: Any) -> bool:
+def is_name(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def load_model(
-    name: str,
+def take_keywords(given: Keywords, options: Iterable[str]) -> Keywords:
+    """Removes transformers' keywords from `given` and returns them. All the rest must be among `options`."""
+    for name in given:
+        if name not in (known := (*options, *KEYWORDS)):
+            hint = suggest(name, known) or "; to change a field of the model's config, pass config="
+            raise TypeError(f"{name!r} is neither an option nor a loading keyword of transformers{hint}")
+    return {name: given.pop(name) for name in KEYWORDS if name in given}
+
+
+def load_pair(
+    target: str,
+    draft: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
     dtype: torch.dtype | str,
     device: torch.device | str | None,
-    *,
-    trust_remote_code: bool = False,
-    attn_implementation: str | None = None,
-    experts_implementation: str | None = None,
-    **hub: Any,
-) -> Any:
-    """A causal language model, a multimodal model around one, or either with the adapter in `name`."""
-    if isinstance(dtype, str) and dtype != "auto" and type(getattr(torch, dtype, None)) is not torch.dtype:
-        raise ValueError(f'dtype must be "auto" or the name of a torch dtype, not {dtype!r}')
-    choices = {"attn_implementation": attn_implementation, "experts_implementation": experts_implementation}
-    options: dict[str, Any] = {option: value for option, value in choices.items() if value is not None}
-    options |= {"dtype": dtype, "device_map": device if device == "auto" else _usable(device)}
+    keywords: Keywords,
+) -> tuple[PreTrainedModel, Any, PreTrainedTokenizerBase]:
+    """Loads the target, a draft that is given by name, and the tokenizer unless there is one already.
 
-    base, base_hub = _base_of(name, hub) or (name, hub)
-    source = base_hub | {"trust_remote_code": bool(trust_remote_code)}  # None would ask on the terminal
-    options["adapter_kwargs"] = dict(base_hub)  # the search for an adapter goes by these alone
-    model = _auto_class(AutoConfig.from_pretrained(base, **source)).from_pretrained(base, **source, **options)
+    The configs come first, so that a model of the wrong kind costs no download of weights.
+    """
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    if (older_name := keywords.pop("torch_dtype", None)) and dtype == "auto":
+        dtype = older_name
+    _placement(dtype, device, keywords)
+    _auto_class(*_base_of(target, keywords) or (target, keywords))
+    if is_name(draft) and draft not in ("ngram", "mtp"):
+        stored = _read_json(draft, "config.json", _only(_ACCESS, keywords)) or {}
+        _refuse_encoder_decoder(draft, stored.get("is_encoder_decoder"))
+    tokenizer = tokenizer or load_tokenizer(target, **keywords)
+    model = load_model(target, dtype, device, **keywords)
+    if is_name(draft) and draft != "ngram":
+        shared = (*_SHARED, *_HUB) if draft == "mtp" else _SHARED  # which lies in the target's own files
+        draft = _load_draft(os.fspath(draft), model, dtype, _only(shared, keywords))
+    return model, draft, tokenizer
+
+
+def load_model(
+    name: str, dtype: torch.dtype | str, device: torch.device | str | None, **keywords: Any
+) -> PreTrainedModel:
+    """Loads a causal language model, a multimodal model around one, or either with the adapter in `name`."""
+    keywords = {keyword: value for keyword, value in keywords.items() if value is not None}
+    keywords |= _placement(dtype, device, keywords)
+    base, options = _base_of(name, keywords) or (name, keywords)
+    own = keywords.get("adapter_kwargs", {})
+    # The search for an adapter goes by these alone.
+    options = options | {"adapter_kwargs": _only(_HUB, options) | (own if base == name else {})}
+    model = _auto_class(base, options).from_pretrained(base, **_without_prompt(options))
     if base != name:
-        report = model.load_adapter(os.fspath(name), adapter_kwargs=hub)
+        hub = _only(_HUB, keywords) | own
+        # transformers 5.17 does not look for an adapter in a folder's subfolder.
+        place = os.path.join(name, hub.pop("subfolder", "")) if os.path.isdir(name) else name
+        report = model.load_adapter(place, keywords.get("adapter_name"), adapter_kwargs=hub)
         if unused := sorted(report.unexpected_keys):
             raise ValueError(f"the adapter in {name} does not fit {base}, which has no {unused[0]}")
     return model
 
 
-def load_tokenizer(name: str, *, trust_remote_code: bool = False, **hub: Any) -> Any:
-    """An adapter that comes without one has its base model's."""
-    if (base := _base_of(name, hub)) and _read_json(name, "tokenizer_config.json", hub) is None:
-        name, hub = base
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=bool(trust_remote_code), **hub)
+def load_tokenizer(name: str, **keywords: Any) -> PreTrainedTokenizerBase:
+    """Loads a model's tokenizer. A subfolder without one has its repository's, and an adapter its base's."""
+    base = _base_of(name, keywords)
+    places = [(name, keywords), *[(name, keywords | {"subfolder": ""})] * bool(keywords.get("subfolder"))]
+    found = (place for place in places if _read_json(place[0], "tokenizer_config.json", place[1]) is not None)
+    name, keywords = next(found, base or places[0])
+    tokenizer = AutoTokenizer.from_pretrained(name, **_without_prompt(_only(_SOURCE, keywords)))
     # Some multimodal checkpoints keep their template in a file that only a processor reads.
-    file = None if tokenizer.chat_template else _read_json(name, "chat_template.json", hub)
+    file = None if tokenizer.chat_template else _read_json(name, "chat_template.json", keywords)
     return _with_template(tokenizer, tokenizer.chat_template or (file or {}).get("chat_template"))
 
 
-def text_tokenizer(given: Any) -> Any:
+def text_tokenizer(given: PreTrainedTokenizerBase | ProcessorMixin | None) -> PreTrainedTokenizerBase | None:
     """The tokenizer inside a processor, with the processor's chat template. Any other stays as it is."""
     if not isinstance(given, ProcessorMixin):
         return given
     return _with_template(given.tokenizer, given.chat_template or given.tokenizer.chat_template)
 
 
-def _with_template(tokenizer: Any, template: Any) -> Any:
-    """A processor's template may read only lists of parts, and drop a message that is a string."""
+def _with_template(
+    tokenizer: PreTrainedTokenizerBase, template: str | dict[str, str] | None
+) -> PreTrainedTokenizerBase:
+    """The tokenizer with this template. One that reads only lists of parts is made to read strings too."""
     if isinstance(template, str) and not _shows_text(tokenizer, template):
         adapted = _TEXT_AS_PARTS + template
         template = adapted if _shows_text(tokenizer, adapted) else template
@@ -93,11 +149,31 @@ def _with_template(tokenizer: Any, template: Any) -> Any:
     return tokenizer
 
 
-def _shows_text(tokenizer: Any, template: str) -> bool:
+def _shows_text(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
     chat = [{"role": "user", "content": "Some words."}]
     with contextlib.suppress(Exception):  # a template is a program, and raises what it likes
         return "Some words." in tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
     return False
+
+
+def _only(names: Iterable[str], keywords: Keywords) -> Keywords:
+    return {name: keywords[name] for name in names if name in keywords}
+
+
+def _without_prompt(keywords: Keywords) -> Keywords:
+    """The keywords with `trust_remote_code` decided. Otherwise transformers would ask on the terminal."""
+    return keywords | {"trust_remote_code": bool(keywords.get("trust_remote_code"))}
+
+
+def _placement(dtype: torch.dtype | str, device: torch.device | str | None, keywords: Keywords) -> Keywords:
+    """Checks a dtype and a device, and returns transformers' keywords for them."""
+    if isinstance(dtype, str) and dtype != "auto" and type(getattr(torch, dtype, None)) is not torch.dtype:
+        raise ValueError(f'dtype must be "auto" or the name of a torch dtype, not {dtype!r}')
+    if not (placed := list(_only(_PLACEMENT, keywords))):
+        return {"dtype": dtype, "device_map": device if device == "auto" else _usable(device)}
+    if device is not None:
+        raise ValueError(f"device and {placed[0]} both say where the model goes, so give only one")
+    return {"dtype": dtype}
 
 
 def _usable(device: torch.device | str | None) -> torch.device:
@@ -107,29 +183,42 @@ def _usable(device: torch.device | str | None) -> torch.device:
         raise ValueError(f"device {device!r} cannot be used: {error}") from error
 
 
-def _auto_class(config: Any) -> Any:
-    """Where a checkpoint serves both, the causal class may leave its vision tower on disk."""
-    remote_classes = getattr(config, "auto_map", ())
-    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote_classes
-    wraps = not causal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return AutoModelForImageTextToText if wraps else AutoModelForCausalLM
+def _refuse_encoder_decoder(name: str, is_one: bool | None) -> None:
+    if is_one:
+        raise UnsupportedModelError(f"{name} is not supported: it is an encoder-decoder model")
 
 
-def _base_of(name: str, hub: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
-    """If `name` holds an adapter alone, its base model. That has a revision of its own."""
-    if _read_json(name, "config.json", hub) is not None:
+def _auto_class(name: str, keywords: Keywords) -> type[AutoModelForCausalLM]:
+    """The class that loads a model, by its config. Refuses a model that is of no kind that we decode."""
+    config = keywords.get("config", name)
+    if not isinstance(config, PreTrainedConfig):
+        config = AutoConfig.from_pretrained(config, **_without_prompt(_only(_SOURCE, keywords)))
+    _refuse_encoder_decoder(name, config.is_encoder_decoder)
+    # Where a checkpoint serves both, the causal class may leave its vision tower on disk.
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    ):
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    raise UnsupportedModelError(f"{name} is not supported: {config.model_type} is no causal language model")
+
+
+def _base_of(name: str, keywords: Keywords) -> tuple[str, Keywords] | None:
+    """If `name` holds an adapter alone, its base model and the keywords for that, which lies elsewhere."""
+    if _read_json(name, "config.json", keywords) is not None:
         return None
-    if (adapter := _read_json(name, "adapter_config.json", hub)) is None:
+    if (adapter := _read_json(name, "adapter_config.json", keywords)) is None:
         return None
     if not (base := adapter.get("base_model_name_or_path")):
         raise ValueError(f"the adapter in {name} does not name its base model")
-    return base, hub | {"revision": adapter.get("revision")}
+    return base, keywords | {"revision": adapter.get("revision"), "subfolder": ""}
 
 
-def _read_json(name: str, file: str, hub: dict[str, Any]) -> dict[str, Any] | None:
-    """None if it cannot be had. Where that matters, transformers then gives the reason."""
+def _read_json(name: str, file: str, keywords: Keywords) -> dict[str, Any] | None:
+    """A model's JSON file, or None if it cannot be had. Where that matters, transformers gives the reason."""
     try:
-        path = cached_file(name, file, **hub)
+        path = cached_file(name, file, **_only(_HUB, keywords))
     except OSError:
         return None
     content: dict[str, Any] | None = path and json.loads(Path(path).read_bytes())
@@ -138,7 +227,7 @@ def _read_json(name: str, file: str, hub: dict[str, Any]) -> dict[str, Any] | No
 
 def load_draft(
     name: str | os.PathLike[str],
-    target: Any,
+    target: torch.nn.Module,
     *,
     dtype: torch.dtype | str = "auto",
     revision: str | None = None,
@@ -147,24 +236,32 @@ def load_draft(
     local_files_only: bool = False,
     trust_remote_code: bool = False,
     attn_implementation: str | None = None,
-) -> Any:
-    """The draft in a folder or on the Hub, for a loaded target. Its config tells which kind it is.
+) -> PreTrainedModel | Head:
+    """Loads the draft in a folder or on the Hub, for a loaded target. Its config tells which kind it is.
 
     A DFlash or EAGLE-3 head, or with "mtp" the target's own prediction layer, gets the target's device and
     dtype. An ordinary model gets its device, and alone takes `dtype` and the last two keywords.
     """
     if not is_name(name):
         raise TypeError(f"a draft's name must be a string or a path, not {type(name).__name__}")
-    name, target = os.fspath(name), unwrap(target)
-    hub: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
-    hub["local_files_only"] = local_files_only
+    keywords: Keywords = {"revision": revision, "token": token, "cache_dir": cache_dir}
+    keywords |= {"local_files_only": local_files_only, "trust_remote_code": trust_remote_code}
+    keywords["attn_implementation"] = attn_implementation
+    return _load_draft(os.fspath(name), unwrap(target), dtype, keywords)
+
+
+def _load_draft(
+    name: str, target: PreTrainedModel, dtype: torch.dtype | str, keywords: Keywords
+) -> PreTrainedModel | Head:
+    hub = _only(_HUB, keywords)
     if head := load_mtp(target, hub) if name == "mtp" else load_head(name, target, hub):
         return head
-    hub |= {"trust_remote_code": trust_remote_code, "attn_implementation": attn_implementation}
-    return load_model(name, dtype, target.device, **hub)
+    return load_model(name, dtype, target.device, **keywords)
 
 
-def tokenizer_difference(target: Any, draft: Any, tokenizer: Any) -> str | None:
+def tokenizer_difference(
+    target: PreTrainedModel, draft: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
+) -> str | None:
     """A plain sign that the draft's token ids mean something else, from files that are already on disk."""
     ours = _local_tokenizer(target) if tokenizer is None else tokenizer
     if ours is not None and (theirs := _local_tokenizer(draft)) is not None:
@@ -178,7 +275,8 @@ def tokenizer_difference(target: Any, draft: Any, tokenizer: Any) -> str | None:
     return None
 
 
-def _local_tokenizer(model: Any) -> Any:
+def _local_tokenizer(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
+    """The tokenizer that came with a model, if it is on disk."""
     if not model.name_or_path:
         return None
     try:
