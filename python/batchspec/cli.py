@@ -3,12 +3,17 @@
 import gc
 import os
 import sys
+import traceback
+import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from .jobs import flags, models
 from .jobs.errors import JobError, first_line
@@ -18,23 +23,51 @@ from .jobs.settings import SETTINGS, parse_settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = flags.parser().parse_args(argv)
+    """Runs the command, and returns its exit status."""
     try:
-        return {"generate": _generate, "compare": _compare, "check": _check}[args.command](args)
+        return _run(flags.parser().parse_args(argv))
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:  # it would fail again as Python exits, which would replace the status
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _run(args: Namespace) -> int:
+    try:
+        with _plain_warnings():
+            return {"generate": _generate, "compare": _compare, "check": _check}[args.command](args)
     except JobError as error:
         return _fail(2, str(error))
     except KeyboardInterrupt:
         return _fail(130, "interrupted" + _how_to_resume(args))
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again as it flushed at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has gone, as `head` does
         return 141
     except OSError as error:
         return _fail(2, first_line(error) + _how_to_resume(args))
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "memory" not in str(error):
-            raise
-        return _fail(2, "out of memory; lower --batch-size or --kv-budget" + _how_to_resume(args))
+    # Python's own status for an exception is 1, which here means that every row has a record.
+    except Exception as error:
+        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "memory" in str(error)):
+            return _fail(2, "out of memory; lower --batch-size or --kv-budget" + _how_to_resume(args))
+        return _fail(2, f"an unexpected error{_how_to_resume(args)}\n{traceback.format_exc().rstrip()}")
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Shows each warning once, as a line without its place in the source."""
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *place: object, **more: object) -> None:
+        if (text := " ".join(str(message).split())) not in shown:
+            shown.add(text)
+            with suppress(OSError):
+                tqdm.write(f"warning: {text}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
 
 
 def _generate(args: Namespace) -> int:
@@ -70,7 +103,7 @@ def _compare(args: Namespace) -> int:
             gc.collect()  # so that only one target is in memory
     except (ValueError, TypeError) as error:
         raise JobError(str(error)) from error
-    print(ranking.to_json() if args.json else ranking.report())
+    print(ranking.to_json() if args.json else ranking.report(), flush=True)
     return 0
 
 
@@ -81,13 +114,13 @@ def _check(args: Namespace) -> int:
 
     from .tools.check import report
 
-    print(report(decoder, args.draft))
+    print(report(decoder, args.draft), flush=True)
     return 0
 
 
 def _job(args: Namespace) -> Job:
-    if args.prompt and (args.format or args.encoding or args.prompt_field):
-        raise JobError("--format, --encoding and --prompt-field need --input")
+    if args.prompt and (args.format or args.encoding or args.prompt_field or args.quoting is not None):
+        raise JobError("--format, --encoding, --quoting and --prompt-field need --input")
     given, files = _given(args, SETTINGS), []
     try:
         for name in flags.JSON_SETTINGS:
@@ -103,7 +136,9 @@ def _job(args: Namespace) -> Job:
         options=_options(args),
         settings=settings,
         raw=args.raw,
-        reader=Reader(args.format, args.encoding, args.prompt_field, args.template, args.keep or ()),
+        reader=Reader(
+            args.format, args.encoding, args.prompt_field, args.template, args.keep or (), args.quoting
+        ),
         input=args.input,
         prompts=args.prompt,
         system=args.system,
@@ -127,5 +162,6 @@ def _how_to_resume(args: Namespace) -> str:
 
 
 def _fail(status: int, message: str) -> int:
-    print(f"batchspec: {message}", file=sys.stderr)
+    with suppress(OSError):  # standard error may be on the disk that is full
+        print(f"batchspec: {message}", file=sys.stderr)
     return status

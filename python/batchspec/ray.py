@@ -1,6 +1,6 @@
 """Decoding as a stage of a Ray Data pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,8 @@ class Generate:
         self._reader = Reader(prompt_field=prompt_field, template=template)
         self._answerer = Answerer(models.load(target, draft, options), settings, raw, system)
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: Mapping[str, Iterable[object]]) -> dict[str, Iterable[object]]:
+        """Answers a batch, and returns its columns with those of the answers."""
         rows = []
         for number, values in enumerate(zip(*batch.values(), strict=True)):
             rows.append(row := self._reader.row(number, dict(zip(batch, map(_plain, values), strict=True))))
@@ -58,7 +59,9 @@ class Generate:
         records.sort(key=lambda record: record["row"])
 
         # Empty strings stand for None, which would give a column another type in a batch that has no other.
-        columns = {name: [_or_empty(record.get(name)) for record in records] for name in _COLUMNS}
+        columns: dict[str, Iterable[object]] = {
+            name: [_or_empty(record.get(name)) for record in records] for name in _COLUMNS
+        }
         # A column must not come and go between batches, so its presence follows what could have asked for it.
         asking = {*self._answerer.settings, *map(field_name, batch)}
         if "turns" in asking or any("answers" in record for record in records):
@@ -69,19 +72,23 @@ class Generate:
         return {**batch, **columns}
 
 
-def _lists(values: list[Any]) -> Any:
-    """Lists that happen to have one length must not become a matrix."""
+def _lists(values: list[object]) -> np.ndarray:
+    """Makes a column of lists, which must not become a matrix if they happen to have one length."""
     return np.fromiter(values, object, len(values))
 
 
-def _or_empty(value: Any) -> Any:
+def _or_empty(value: object) -> object:
     return "" if value is None else value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Undoes Arrow's and NumPy's conversions: lists became arrays, and absent values None or NaN."""
+    if isinstance(value, np.datetime64):  # `tolist` would give a count of nanoseconds
+        return None if np.isnat(value) else str(value)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, cast
 
 from batchspec.messages import Request, Result
 
 from .errors import JobError
-from .records import JSONL, Answer, Record, RecordFormat, Row
+from .records import JSONL, Answer, Chat, InputRow, Prompt, Record, RecordFormat
 from .settings import combine, derive_seed
+from .tokens import Spelling
 
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder
 
+_ROLES = ("user", "assistant")
 _FOR_CHATS = ("tools", "chat_template_kwargs")
 
 
 @dataclass
+class _Turn:
+    """The requests that run for a row at one time: that of a turn, or those of its separate prompts."""
+
+    answer: Answer
+    indices: list[int] = field(default_factory=list)
+    num_samples: int = 0
+    results: dict[tuple[int, int], Result] = field(default_factory=dict)  # by request and sample
+
+
+@dataclass
 class Answerer:
+    """Answers rows under a job's settings."""
+
     decoder: Decoder
     settings: Mapping[str, Any]
     raw: bool
@@ -34,10 +47,7 @@ class Answerer:
         self._chat = not self.raw and bool(getattr(tokenizer, "chat_template", True))
         if self.system is not None and not self._chat:
             raise JobError("--system needs a chat template, and cannot be combined with --raw")
-        # Some tokenizers drop the leading space of a token that is decoded alone.
-        before = tokenizer.encode("a", add_special_tokens=False)
-        skip = len(tokenizer.decode(before))
-        self._text_of = functools.cache(lambda token: tokenizer.decode([*before, token])[skip:])
+        self._spelling = Spelling(tokenizer)
         try:
             # Otherwise a bad flag would be reported as a fault of every row.
             self.decoder.engine(**combine(self.settings, {})).close()
@@ -45,39 +55,49 @@ class Answerer:
             raise JobError(str(error)) from error
 
     def answer(
-        self, rows: Iterable[Row], emit: Callable[[Record], None], ready: Callable[[], bool] = lambda: True
+        self,
+        rows: Iterable[InputRow],
+        emit: Callable[[Record], None],
+        ready: Callable[[], bool] = lambda: True,
     ) -> None:
         """Calls `emit` once for each row, as it ends. `ready` says if the next row can be had at once."""
-        # For each request: its answer so far, and a place for each sample of the turn being decoded.
-        running: dict[int, tuple[Answer, list[Any]]] = {}
+        running: dict[int, _Turn] = {}  # by the index of each of its requests
 
         def finish(answer: Answer) -> None:
-            emit(self.format.write(answer, self.target_name, self._text_of) | answer.row.kept)
+            emit(self.format.write(answer, self.target_name, self._spelling) | answer.row.kept)
 
-        def fail(answer: Answer, reason: str | None) -> None:
-            finish(Answer(replace(answer.row, error=reason)))
+        def fail(turn: _Turn, reason: str | None) -> None:
+            for index in turn.indices:
+                engine.abort(index)
+                del running[index]
+            finish(Answer(replace(turn.answer.row, error=reason)))
 
         def advance(answer: Answer) -> None:
-            if answer.row.error or len(answer.results) >= len(answer.row.turns):
+            row, turn = answer.row, _Turn(answer)
+            if row.error or len(answer.results) >= len(row.turns):
                 return finish(answer)
             try:
-                request = self._request(answer)
-                running[engine.add(request)] = answer, [None] * request.settings["num_return_sequences"]
+                for place in range(len(row.turns)) if row.separate else [len(answer.results)]:
+                    request = self._request(answer, place)
+                    turn.indices.append(index := engine.add(request))
+                    turn.num_samples += request.settings["num_return_sequences"]
+                    running[index] = turn
             except (ValueError, TypeError) as error:
-                fail(answer, f"the decoder refused the prompt: {error.__cause__ or error}")
+                fail(turn, f"the decoder refused the prompt: {error.__cause__ or error}")
 
         def step() -> None:
             for update in engine.step():
                 if update.result is None or update.index not in running:
                     continue
-                answer, samples = running[update.index]
-                samples[update.sample] = update.result
+                turn = running[update.index]
+                turn.results[update.index, update.sample] = update.result
                 if update.result.finish_reason == "error":
-                    engine.abort(update.index)  # its other samples
-                    fail(running.pop(update.index)[0], update.result.error)
-                elif all(samples):
-                    answer.results += running.pop(update.index)[1]
-                    advance(answer)
+                    fail(turn, update.result.error)
+                elif len(turn.results) == turn.num_samples:
+                    for index in turn.indices:
+                        del running[index]
+                    turn.answer.results += [turn.results[key] for key in sorted(turn.results)]
+                    advance(turn.answer)
 
         from batchspec.engine.engine import has_room  # which imports torch
 
@@ -89,29 +109,34 @@ class Answerer:
             while engine.num_unfinished:
                 step()
 
-    def prompt(self, row: Row, earlier: Iterable[Result] = ()) -> Any:
-        """The prompt of the turn that follows the `earlier` answers."""
+    def prompt(self, row: InputRow, earlier: Iterable[Result] = ()) -> Prompt:
+        """Builds the prompt of the turn that follows the `earlier` answers."""
         prompt = row.turns[0]
         if isinstance(prompt, str):
             texts = [prompt]
             for result, turn in zip(earlier, row.turns[1:], strict=False):
-                texts += [result.text or "", turn]
+                texts += [result.text or "", str(turn)]
             if row.raw or not self._chat:
                 return "\n".join(texts)
-            prompt = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-        if self.system is not None and isinstance(prompt[0], dict) and prompt[0]["role"] != "system":
-            return [{"role": "system", "content": self.system}, *prompt]
-        return prompt
+            chat: Chat = [{"role": _ROLES[i % 2], "content": text} for i, text in enumerate(texts)]
+        elif isinstance(prompt[0], dict):
+            chat = cast(Chat, prompt)
+        else:
+            return prompt
+        if self.system is not None and chat[0]["role"] != "system":
+            return [{"role": "system", "content": self.system}, *chat]
+        return chat
 
-    def _request(self, answer: Answer) -> Request:
-        row, turn = answer.row, len(answer.results)
-        prompt, settings = self.prompt(row, answer.results), combine(self.settings, row.settings)
-        if settings.setdefault("num_return_sequences", 1) > 1 and len(row.turns) > 1:
+    def _request(self, answer: Answer, place: int) -> Request:
+        """Builds the request for `turns[place]` of the answer's row."""
+        row, settings = answer.row, combine(self.settings, answer.row.settings)
+        prompt = row.turns[place] if row.separate else self.prompt(row, answer.results)
+        if settings.setdefault("num_return_sequences", 1) > 1 and len(row.turns) > 1 and not row.separate:
             raise ValueError("n above 1 cannot be combined with several turns")
         if not isinstance(prompt[0], dict) and (given := [name for name in _FOR_CHATS if settings.get(name)]):
             raise ValueError(f"{given[0]} is for the chat template, which this prompt does not go through")
         if "seed" not in row.settings:
             settings["seed"] = derive_seed(settings.get("seed", 0), row.id)
-        if turn:
-            settings["seed"] = derive_seed(settings["seed"], turn)
+        if place and not (row.separate and "seed" in row.settings):
+            settings["seed"] = derive_seed(settings["seed"], place)
         return Request(prompt, **settings)

@@ -1,44 +1,59 @@
 """A job's rows through Ray Data. The driver still reads the input and alone writes the output."""
 
+from __future__ import annotations
+
 import importlib.util
 import logging
 import pickle
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchspec.stats import Stats
 
 from .answers import Answerer
 from .errors import JobError, first_line
 from .local_ray import local_cluster
-from .records import Record, Row
+from .records import InputRow, Record
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 # A task's last rows leave its batch part empty, and a worker that dies loses its task.
 _BATCHES_PER_TASK = 16
 _COUNTERS = [name for name in vars(Stats()) if name.startswith("num_")]
 
 
+class _Outcome(NamedTuple):
+    """What a worker made of one task."""
+
+    records: list[Record]
+    stats: Stats
+    warnings: set[str]  # for the driver to show, once for all the workers
+
+
 class Worker:
-    """Takes pickled lists of rows. Gives for each its records and statistics, or the job's error."""
+    """Answers pickled lists of rows. It gives for each a pickled `_Outcome`, or the job's error."""
 
     def __init__(self, load: Callable[[], Answerer]) -> None:
         self._load = load
         self._answerer: Answerer | None = None
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: Mapping[str, Iterable[bytes]]) -> dict[str, list[bytes]]:
         return {"outcome": [pickle.dumps(self._answer(pickle.loads(rows))) for rows in batch["rows"]]}
 
-    def _answer(self, rows: list[Row]) -> tuple[list[Record], Stats] | JobError:
-        try:
-            # Loaded here, since an error in the constructor reaches the driver only as a traceback.
-            self._answerer = self._answerer or self._load()
-        except JobError as error:
-            return error
+    def _answer(self, rows: list[InputRow]) -> _Outcome | JobError:
         records: list[Record] = []
-        self._answerer.answer(rows, records.append)
-        return records, self._answerer.decoder.stats
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                # Loaded here, since an error in the constructor reaches the driver only as a traceback.
+                self._answerer = self._answerer or self._load()
+            except JobError as error:
+                return error
+            self._answerer.answer(rows, records.append)
+        return _Outcome(records, self._answerer.decoder.stats, {str(each.message) for each in caught})
 
 
 class Cluster:
@@ -55,7 +70,8 @@ class Cluster:
         self._workers, self._resources = _plan_workers(ray.nodes(), workers, options.get("device"))
         self.stats = Stats()  # of the tasks that have ended
 
-    def answer(self, rows: Iterator[Row], emit: Callable[[Record], None], num_rows: int | None) -> None:
+    def answer(self, rows: Iterator[InputRow], emit: Callable[[Record], None], num_rows: int | None) -> None:
+        """Calls `emit` once for each row, as its task ends."""
         import pyarrow
         import ray
 
@@ -73,14 +89,16 @@ class Cluster:
             compute=ray.data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
             **self._resources,
         )
-        for records, stats in _outcomes(dataset):
+        for records, stats, messages in _outcomes(dataset):
+            for message in sorted(messages):
+                warnings.warn(message, stacklevel=1)
             for record in records:
                 emit(record)
             for name in _COUNTERS:
                 vars(self.stats)[name] += getattr(stats, name)
 
 
-def _outcomes(dataset: Any) -> Iterator[tuple[list[Record], Stats]]:
+def _outcomes(dataset: Dataset) -> Iterator[_Outcome]:
     from ray.exceptions import RayError
 
     try:
@@ -97,7 +115,7 @@ def _outcomes(dataset: Any) -> Iterator[tuple[list[Record], Stats]]:
 def _plan_workers(
     nodes: list[dict[str, Any]], workers: int | None, device: str | None
 ) -> tuple[int, dict[str, int]]:
-    """How many workers to start, and what each reserves: a GPU, or else an even share of the cores."""
+    """Says how many workers to start, and what each reserves: a GPU, or else an even share of the cores."""
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     gpus = int(sum(node.get("GPU", 0) for node in resources))
     if device == "cuda" or (gpus and device is None):
@@ -116,6 +134,7 @@ def _plan_workers(
 def connect(
     address: str, load: Callable[[], Answerer], options: dict[str, Any], workers: int | None
 ) -> Iterator[Cluster]:
+    """Joins the cluster at `address`, or starts one on this machine if that is "local"."""
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow"))):
         raise JobError("--ray needs Ray Data: pip install 'batchspec[ray]'")
     if options.get("device") not in (None, "cpu", "cuda"):

@@ -3,4 +3,5 @@ class JobError(Exception):
 
 
 def first_line(error: BaseException) -> str:
+    """Shortens a library's message to what fits in one of ours."""
     return str(error).strip().partition("\n")[0][:400] or type(error).__name__

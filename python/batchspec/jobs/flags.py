@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-from typing import Any
 
 from .settings import DEFAULT_MAX_NEW_TOKENS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 
@@ -14,7 +13,8 @@ DECODER_OPTIONS = (
     *("revision", "cache_dir", "local_files_only", "trust_remote_code"),
     *("attn_implementation", "experts_implementation"),
 )
-JSON_SETTINGS = ("json_schema", "tools", "chat_template_kwargs")  # each is JSON, or the name of a file of it
+# Each is JSON, or the name of a file of it.
+JSON_SETTINGS = ("json_schema", "tools", "chat_template_kwargs", "logit_bias")
 _SWITCH = argparse.BooleanOptionalAction
 
 
@@ -61,7 +61,7 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _decoder_flags(group: Any, drafts: str = "store") -> None:
+def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> None:
     add = group.add_argument
     add("--target", required=True, metavar="NAME", help="a model on the Hub, or its folder")
     add("--draft", action=drafts, metavar="NAME|ngram|mtp", help="a smaller model or a head; default: none")
@@ -88,20 +88,21 @@ def _decoder_flags(group: Any, drafts: str = "store") -> None:
     add("--experts-implementation", metavar="NAME", help="as transformers takes it")
 
 
-def _input_flags(group: Any) -> None:
+def _input_flags(group: argparse._ArgumentGroup) -> None:
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--input", metavar="FILE", help="which may be gzipped; - is standard input")
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     add = group.add_argument
     add("--format", choices=("jsonl", "json", "csv", "tsv", "text", "parquet"), help="default: detected")
     add("--encoding", metavar="NAME", help="such as cp1252; UTF-8, UTF-16 and UTF-32 are detected")
+    add("--quoting", action=_SWITCH, help="whether quotes enclose a table's cells, or are plain text")
     add("--prompt-field", metavar="NAME", help="default: prompt, messages or turns")
     add("--template", metavar="TEXT", help='makes the prompt from columns, as in "Classify: {text}"')
     add("--system", metavar="TEXT", help="the system message of each chat that has none")
     add("--raw", action="store_true", help="do not put text prompts in the chat template")
 
 
-def _output_flags(group: Any) -> None:
+def _output_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--output", default="-", metavar="FILE", help="default: - (standard output)")
     group.add_argument("--output-format", choices=("jsonl", "openai"), default="jsonl", help="default: jsonl")
     group.add_argument("--keep", action="append", metavar="COLUMN", help="copy it to the record; repeatable")
@@ -111,12 +112,12 @@ def _output_flags(group: Any) -> None:
     group.add_argument("--quiet", action="store_true", help="no progress bar or summary")
 
 
-def _setting_flags(group: Any) -> None:
+def _setting_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--max-new-tokens", type=_positive, metavar="N", help=f"default: {DEFAULT_MAX_NEW_TOKENS}")
     add("--min-new-tokens", type=int, metavar="N")
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: the target's own setting)")
-    add("--top-k", type=int, metavar="K")
+    add("--top-k", type=int, metavar="K", help="0 or -1 keeps every token")
     add("--top-p", type=float, metavar="P")
     add("--min-p", type=float, metavar="P")
     add("--repetition-penalty", type=float, metavar="R")
@@ -126,6 +127,7 @@ def _setting_flags(group: Any) -> None:
     add("--num-return-sequences", "--n", type=int, metavar="N", help=f"samples a row, up to {MAX_SAMPLES}")
     add("--presence-penalty", type=float, metavar="P")
     add("--frequency-penalty", type=float, metavar="P")
+    add("--logit-bias", metavar="JSON|FILE", help='by token id, such as {"50256": -100}')
     add("--json-schema", metavar="JSON|FILE", help="that answers obey")
     add("--regex", metavar="PATTERN", help="that answers match")
     add("--choices", action="extend", nargs="+", metavar="TEXT", help="the only answers allowed")

@@ -13,10 +13,11 @@ from typing import Any
 from batchspec.progress import bar, rates
 from batchspec.stats import Stats
 
-from . import cluster, formats, models
+from . import cluster, models
 from .answers import Answerer
 from .errors import JobError
-from .formats import openai
+from .formats import detect, openai
+from .formats.reading import READER_VERSION
 from .output import Output, OutputFile, open_output
 from .records import JSONL
 from .rows import Reader
@@ -48,22 +49,24 @@ class Job:
         return from_file(self.input, self.reader, spool)
 
     def load(self, name: str = "") -> Answerer:
-        """`name` is what records call the target."""
+        """Loads the models. `name` is what records call the target."""
         decoder = models.load(self.target, self.draft, self.options)
         format = OUTPUT_FORMATS[self.output_format]
         return Answerer(decoder, self.settings, self.raw, self.system, format, name or self.target)
 
     def remote_loader(self) -> Callable[[], Answerer]:
-        """`load` for a worker, which has another working directory, and gets rows that are already read."""
+        """Gives `load` for a worker, which has another working directory, and gets its rows already read."""
         target, draft = _absolute(self.target), self.draft and _absolute(self.draft)
         remote = replace(self, target=target, draft=draft, reader=Reader(), prompts=None)
         return partial(remote.load, self.target)
 
     def describe(self, source: Source, target_version: str) -> dict[str, Any]:
-        """All that decides the records. The draft, the batch size and the like decide only the speed."""
-        reader = self.reader
+        """Lists all that decides the records. The draft, batch size and the like decide only the speed."""
+        reader, reading = self.reader, self.reader.reading
         # Left out unless given, so that a job which began before they existed is still the same job.
         optional = {
+            "reader_version": None if reading.version == 1 else reading.version,
+            "quoting": reading.quoting,
             "system": self.system,
             "template": reader.template and reader.template.text,
             "keep": list(reader.keep) or None,
@@ -73,8 +76,8 @@ class Job:
         }
         return {
             "input": source.digest,
-            "input_format": reader.format or formats.suffix(self.input or ""),
-            "encoding": reader.encoding,
+            "input_format": reading.format or detect.suffix(self.input or ""),
+            "encoding": reading.encoding,
             "prompt_field": list(reader.prompt_fields),
             "target": target_version,
             "dtype": self.options.get("dtype", "auto"),
@@ -90,6 +93,7 @@ class Job:
 def run(
     job: Job, path: str, *, resume: bool, overwrite: bool, quiet: bool, ray: str | None, workers: int | None
 ) -> Output:
+    """Writes a record for each row that the output at `path` lacks."""
     format = OUTPUT_FORMATS[job.output_format]
     if name := next((name for name in job.reader.keep if name in format.fields), None):
         raise JobError(f"--keep {name}: a record has that field; --keep {name.title()} copies it beside")
@@ -100,8 +104,9 @@ def run(
         file = output if isinstance(output, OutputFile) else None
         # Standard output carries records alone, whatever a library prints.
         stack.enter_context(redirect_stdout(sys.stderr))
-        if file and file.resumed_job is not None:  # a field that the first rows ignored stays ignored
+        if file and file.resumed_job is not None:  # the last rows are read as the first were
             job.reader.settings = tuple(file.resumed_job.get("row_settings", ORIGINAL_ROW_SETTINGS))
+            job.reader.reading.version = min(file.resumed_job.get("reader_version", 1), READER_VERSION)
         source = stack.enter_context(job.source(spool=file is not None))
         if source.num_rows is not None:
             _review_fields(job.reader)
@@ -111,7 +116,7 @@ def run(
         missing = (row for row in source.rows if row.number not in output.finished)
         num_missing = source.num_rows and source.num_rows - len(output.finished)
         if num_missing == 0:
-            print(f"all {source.num_rows:,} rows were already written", file=sys.stderr)
+            print(f"all {source.num_rows:,} rows were already written{_cut(output)}", file=sys.stderr)
         elif ray is None:
             answerer = job.load()
             with _report(output, source.num_rows, lambda: answerer.decoder.stats, quiet):
@@ -129,6 +134,7 @@ def run(
 
 @contextmanager
 def _report(output: Output, total: int | None, stats: Callable[[], Stats], quiet: bool) -> Iterator[None]:
+    """Shows the progress bar, and then the summary."""
     earlier, start = len(output.finished), time.monotonic()
     with bar(lambda: len(output.finished), total, stats, quiet):
         yield
@@ -138,9 +144,15 @@ def _report(output: Output, total: int | None, stats: Callable[[], Stats], quiet
         print(
             f"{rows:,} row{'s' * (rows != 1)}{f' (and {earlier:,} before)' if earlier else ''}, "
             f"{last.num_generated_tokens:,} tokens in {seconds:,.1f} s: {rates(last, seconds)}"
-            + (f", {cached / prompt:.0%} of prompt tokens cached" if prompt else ""),
+            + (f", {cached / prompt:.0%} of prompt tokens cached" if prompt else "")
+            + _cut(output),
             file=sys.stderr,
         )
+
+
+def _cut(output: Output) -> str:
+    count = f"{output.num_cut:,} of {len(output.finished):,} rows"
+    return f"; {count} were cut off by --max-new-tokens or their own limit" if output.num_cut else ""
 
 
 def _absolute(name: str) -> str:
@@ -148,6 +160,7 @@ def _absolute(name: str) -> str:
 
 
 def _review_fields(reader: Reader) -> None:
+    """Refuses a column that was named and never seen, and lists the fields that were not used."""
     if reader.unseen_columns:
         raise JobError(f"no row has the field {min(reader.unseen_columns)}, which --keep or --template names")
     if reader.ignored:

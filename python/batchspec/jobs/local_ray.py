@@ -15,6 +15,7 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 @contextmanager
 def local_cluster(min_cpus: int = 1) -> Iterator[None]:
+    """Starts the cluster, and shuts it down afterwards."""
     cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with mock.patch.dict(os.environ, LOOPBACK_ONLY, RAY_USAGE_STATS_ENABLED="0", RAY_DATA_USAGE_DISABLED="1"):
         import ray

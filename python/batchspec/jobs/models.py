@@ -31,7 +31,7 @@ def find(target: str, drafts: Iterable[str | None], options: Mapping[str, Any]) 
 
 
 def _version(name: str, options: Mapping[str, Any]) -> str:
-    """What tells this version of a model from another: a digest of its folder, or its commit on the Hub."""
+    """Identifies a model's version: by a digest of its folder, or by its commit on the Hub."""
     folder = Path(name)
     if folder.is_dir():
         if not any(folder.glob("*config.json")):
@@ -43,6 +43,7 @@ def _version(name: str, options: Mapping[str, Any]) -> str:
 
 
 def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
+    """Loads a decoder. Any failure becomes a `JobError` of one line."""
     from transformers.utils import logging
 
     from batchspec.decoder import Decoder
@@ -56,11 +57,12 @@ def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
 
 
 def files(folder: Path) -> list[Path]:
+    """Lists the files of a folder that a model is loaded from."""
     return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
 
 
 def _digest(folder: Path) -> str:
-    """Files up to 64 MiB are read whole. Of larger ones that much is sampled, evenly."""
+    """Hashes a model's files. Of one that is over 64 MiB, that much is sampled, evenly."""
     digest = hashlib.sha256()
     for path in files(folder):
         size = path.stat().st_size

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from .errors import JobError
 from .records import Record, RecordFormat
@@ -33,6 +33,7 @@ class Output:
         self._stream, self._format = stream, format
         self.finished: set[int] = set()  # row numbers
         self.num_errors = 0
+        self.num_cut = 0  # rows with an answer that reached its limit of tokens
 
     def write(self, record: Record) -> None:
         line = json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS) + "\n"
@@ -44,7 +45,9 @@ class Output:
         self._note(record)
 
     def _note(self, record: Record) -> None:
-        self.num_errors += self._format.failed(record)
+        reasons = self._format.finish_reasons(record)
+        self.num_errors += "error" in reasons
+        self.num_cut += "length" in reasons
         self.finished.add(self._format.row_number(record))
 
 
@@ -53,10 +56,10 @@ class OutputFile(Output):
 
     def __init__(self, stream: IO[bytes], format: RecordFormat, path: Path, resume: bool) -> None:
         super().__init__(stream, format)
-        self.resumed_job: dict[str, Any] | None = None
+        self.resumed_job: Record | None = None
         self._path = path
         self._job_path = Path(f"{path}.job")
-        self._job: dict[str, Any] = {}
+        self._job: Record = {}
         self._kept_bytes = 0
         self._synced_at = time.monotonic()
         self._started = False
@@ -69,8 +72,8 @@ class OutputFile(Output):
                     "--overwrite starts again"
                 ) from None
 
-    def prepare(self, job: dict[str, Any], num_rows: int) -> None:
-        """`job` holds all that decides the records, and a resumed job must have the same."""
+    def prepare(self, job: Record, num_rows: int) -> None:
+        """Takes the description of all that decides the records. A resumed job must have the same."""
         self._job = {"format_version": FORMAT_VERSION, **job}
         if self.resumed_job is not None:
             self._check_same_job(self.resumed_job)
@@ -83,6 +86,7 @@ class OutputFile(Output):
             self.sync()
 
     def start(self) -> None:
+        """Drops what is not kept of the old file, and describes the job beside it, once."""
         if self._started:
             return
         # Old records go before the description changes, so a crash never leaves them under a new one.
@@ -99,7 +103,7 @@ class OutputFile(Output):
         os.fsync(self._stream.fileno())
         self._synced_at = time.monotonic()
 
-    def _check_same_job(self, before: dict[str, Any]) -> None:
+    def _check_same_job(self, before: Record) -> None:
         changes = [
             f"{name} was {before.get(name, 'not set')!s:.100} "
             f"and is now {self._job.get(name, 'not set')!s:.100}"
@@ -113,6 +117,7 @@ class OutputFile(Output):
             )
 
     def _read_finished(self, num_rows: int) -> None:
+        """Notes the rows that have a record. Only the last line may be torn."""
         with open(self._stream.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             for number, line in enumerate(file, 1):
@@ -137,6 +142,7 @@ class OutputFile(Output):
 def open_output(
     path: str, format: RecordFormat, inputs: list[str], resume: bool, overwrite: bool
 ) -> Iterator[Output]:
+    """Opens a file or a stream for records, unless it is one of the `inputs`."""
     file = Path(path)  # which drops a final slash, so every check must be of this name
     to_file = path != "-" and (file.is_file() or not file.exists())
     if resume and not to_file:
@@ -172,7 +178,7 @@ def _warn_of_name(path: str) -> None:
 
 
 def _identity(name: str | Path, standard: IO[str]) -> tuple[int, int] | None:
-    """The same for every name of a file. A terminal has none, since it may be both read and written."""
+    """Identifies a file under any name. A terminal gets None, since it may be both read and written."""
     try:
         status = os.stat(standard.fileno() if name == "-" else name)
     except OSError:

@@ -7,21 +7,26 @@ from typing import Any, NamedTuple
 
 from batchspec.messages import Result
 
-Record = dict[str, Any]
-TokenText = Callable[[int], str]
+from .tokens import Spelling
+
+Record = dict[str, Any]  # a JSON object
+Chat = list[dict[str, object]]
+Prompt = str | list[int] | Chat
 
 
 @dataclass
-class Row:
+class InputRow:
+    """One checked row of a job's input, or the error that it gets in place of an answer."""
+
     number: int
     own_id: int | str | None = None
     line: int | None = None
-    # One string per turn, or a single list of chat messages or token ids.
-    turns: list[Any] = field(default_factory=list)
+    turns: list[Prompt] = field(default_factory=list)  # several are all text, unless they are `separate`
     settings: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     raw: bool = False  # its text never goes through the chat template
-    kept: dict[str, Any] = field(default_factory=dict)
+    separate: bool = False  # `turns` are prompts that do not see each other
+    kept: dict[str, object] = field(default_factory=dict)
 
     @property
     def id(self) -> int | str:
@@ -34,17 +39,20 @@ class Row:
 
 @dataclass
 class Answer:
-    row: Row
-    results: list[Result] = field(default_factory=list)  # of each turn, or of each sample of the only turn
+    """What has been decoded for a row."""
+
+    row: InputRow
+    results: list[Result] = field(default_factory=list)  # the samples of each turn or prompt, in a row
 
     @property
     def samples(self) -> list[Result]:
-        """The results of the last turn."""
-        return self.results[len(self.row.turns) - 1 :]
+        """The results of the last turn, or of all the separate prompts."""
+        return self.results if self.row.separate else self.results[len(self.row.turns) - 1 :]
 
     @property
     def num_prompt_tokens(self) -> int:
-        return sum(result.num_prompt_tokens for result in self.results[: len(self.row.turns)])
+        firsts = self.results[:: len(self.results) // len(self.row.turns)] if self.results else []
+        return sum(result.num_prompt_tokens for result in firsts)
 
     @property
     def num_generated_tokens(self) -> int:
@@ -52,19 +60,21 @@ class Answer:
 
 
 class RecordFormat(NamedTuple):
+    """How records of one kind are written, and what is read back from them."""
+
     fields: tuple[str, ...]  # all that a record can have
-    write: Callable[[Answer, str, TokenText], Record]  # the string is the target's name
+    write: Callable[[Answer, str, Spelling], Record]  # the string is the target's name
     row_number: Callable[[Record], int]
-    failed: Callable[[Record], bool]
+    finish_reasons: Callable[[Record], list[str]]  # of each sample
 
 
 def finite(logprob: float | None) -> float | None:
-    """JSON has neither NaN nor infinity. The stand-in for the second is OpenAI's."""
+    """Replaces what JSON lacks: NaN by null, and minus infinity by OpenAI's stand-in."""
     return None if logprob is None or math.isnan(logprob) else max(logprob, -9999.0)
 
 
-def _record(answer: Answer, target: str, text_of: TokenText) -> Record:
-    samples = [_sample(result, text_of) for result in answer.samples]
+def _record(answer: Answer, target: str, spelling: Spelling) -> Record:
+    samples = [_sample(result, spelling) for result in answer.samples]
     record: Record = {
         "id": answer.row.id,
         "row": answer.row.number,
@@ -75,7 +85,11 @@ def _record(answer: Answer, target: str, text_of: TokenText) -> Record:
     }
     if answer.row.error:
         return record | {"error": answer.row.located_error}
-    if len(answer.row.turns) > 1:
+    if answer.row.separate:
+        for sample, result in zip(samples, answer.samples, strict=True):
+            if result.prompt_logprobs is not None:
+                sample["prompt_logprobs"] = list(map(finite, result.prompt_logprobs))
+    elif len(answer.row.turns) > 1:
         record["answers"] = [result.text for result in answer.results]
     if len(samples) > 1:
         record["samples"] = samples
@@ -84,14 +98,17 @@ def _record(answer: Answer, target: str, text_of: TokenText) -> Record:
     return record | samples[0]
 
 
-def _sample(result: Result, text_of: TokenText) -> Record:
+def _sample(result: Result, spelling: Spelling) -> Record:
     sample: Record = {"text": result.text, "finish_reason": result.finish_reason}
     if result.logprobs is not None:
-        sample["tokens"] = list(map(text_of, result.token_ids))
+        sample["tokens"] = list(map(spelling.text, result.token_ids))
         sample["logprobs"] = list(map(finite, result.logprobs))
     if result.top_logprobs is not None:
         sample["top_logprobs"] = [
-            [{"token_id": id_, "token": text_of(id_), "logprob": finite(value)} for id_, value in top.items()]
+            [
+                {"token_id": id_, "token": spelling.text(id_), "logprob": finite(value)}
+                for id_, value in top.items()
+            ]
             for top in result.top_logprobs
         ]
     return sample
@@ -104,5 +121,5 @@ JSONL = RecordFormat(
     ),
     _record,
     lambda record: record["row"],
-    lambda record: record["finish_reason"] == "error",
+    lambda record: [sample["finish_reason"] for sample in record.get("samples", [record])],
 )

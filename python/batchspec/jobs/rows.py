@@ -2,17 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import IO, Any
+from typing import IO
 
 from . import formats
 from .errors import JobError
 from .formats import openai
 from .formats.jsonl import decoded, unique_fields
+from .formats.reading import Columns, Reading
 from .formats.table import field_name
-from .records import Row
-from .settings import ROW_SETTINGS, parse_settings
+from .records import InputRow, Prompt
+from .settings import MAX_SAMPLES, ROW_SETTINGS, parse_settings
 from .template import Template
 
 PROMPT_FIELDS = ("prompt", "messages", "turns")
@@ -30,11 +31,11 @@ class Reader:
         prompt_field: str | None = None,
         template: str | None = None,
         keep: Sequence[str] = (),
+        quoting: bool | None = None,
     ) -> None:
         if prompt_field and template is not None:
             raise JobError("the prompt comes from --prompt-field or from --template, not both")
-        self.format = format
-        self.encoding = encoding
+        self.reading = Reading(format, encoding, quoting)
         self.template = None if template is None else Template(template)
         self.keep = {name: field_name(name) for name in keep}
         self.settings: Sequence[str] = ROW_SETTINGS
@@ -43,12 +44,13 @@ class Reader:
         self.ignored: set[str] = set()
         self.unseen_columns = {*columns, *self.keep.values()}
 
-    def read(self, stream: IO[bytes], name: str) -> Iterator[Row]:
+    def read(self, stream: IO[bytes], name: str) -> Iterator[InputRow]:
+        """Yields the rows of a stream. A fault that hides where they are raises a `JobError`."""
         ids: set[str] = set()
         # A line of text can fill a template of one column.
         required = len(self.prompt_fields) > 1 if self.template else self.prompt_fields != PROMPT_FIELDS
-        columns = formats.Columns(self.prompt_fields, ("id", *self.settings, *self.keep.values()), required)
-        entries = formats.read(stream, name, self.format, self.encoding, columns)
+        columns = Columns(self.prompt_fields, ("id", *self.settings, *self.keep.values()), required)
+        entries = formats.read(stream, name, self.reading, columns)
         try:
             for number, (line, value) in enumerate(entries, 1):
                 row = self.row(number, value, line)
@@ -59,8 +61,9 @@ class Reader:
         except JobError as error:
             raise JobError(f"{name}: {error}") from None
 
-    def row(self, number: int, value: Any, line: int | None = None) -> Row:
-        row = Row(number, line=line, kept=dict.fromkeys(self.keep))
+    def row(self, number: int, value: object, line: int | None = None) -> InputRow:
+        """Checks one value of the input. What is wrong with it becomes the row's `error`."""
+        row = InputRow(number, line=line, kept=dict.fromkeys(self.keep))
         try:
             fields = self._fields(value)
             self.unseen_columns.difference_update(fields)
@@ -68,9 +71,7 @@ class Reader:
                 _check_text(kept := {name: fields.get(column) for name, column in self.keep.items()})
                 row.kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)  # JSON has no NaN
             if self._is_request(fields):
-                row.own_id = id_ if isinstance(id_ := fields["custom_id"], str) else _identifier(id_)
-                body = openai.unpack(fields, ROW_SETTINGS)
-                row.turns, row.settings, row.raw = self._turns(body), parse_settings(body), "prompt" in body
+                self._read_request(row, fields)
                 used: Sequence[str] = openai.FIELDS
             else:
                 row.own_id = None if _is_empty(fields.get("id")) else _identifier(fields["id"])
@@ -88,7 +89,20 @@ class Reader:
             row.error = "the row is nested too deeply"
         return row
 
-    def _fields(self, value: Any) -> dict[str, Any]:
+    def _read_request(self, row: InputRow, fields: Mapping[str, object]) -> None:
+        """Fills a row from a line of an OpenAI batch file."""
+        row.own_id = id_ if isinstance(id_ := fields["custom_id"], str) else _identifier(id_)
+        body = openai.unpack(fields, ROW_SETTINGS, self.reading)
+        row.settings, row.raw = parse_settings(body), "prompt" in body
+        prompts = body.get("prompt")
+        if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+            if len(prompts) * row.settings.get("num_return_sequences", 1) > MAX_SAMPLES:
+                raise ValueError(f"the body's prompts ask for more than {MAX_SAMPLES:,} choices")
+            row.turns, row.separate = [self._turns({"prompt": each})[0] for each in prompts], True
+        else:
+            row.turns = self._turns(body)
+
+    def _fields(self, value: object) -> dict[str, object]:
         if isinstance(value, ValueError):
             raise value
         if isinstance(value, str):
@@ -97,16 +111,16 @@ class Reader:
             raise ValueError(f"a row must be an object or a string, not {value!r:.40}")
         return unique_fields([(field_name(key), item) for key, item in value.items()])
 
-    def _is_request(self, fields: dict[str, Any]) -> bool:
+    def _is_request(self, fields: Mapping[str, object]) -> bool:
         has_prompt = self.prompt_fields != PROMPT_FIELDS or any(map(fields.get, PROMPT_FIELDS))
         return not has_prompt and "custom_id" in fields and "body" in fields
 
-    def _is_setting(self, name: str, value: Any) -> bool:
-        """A stop string may be all spaces."""
+    def _is_setting(self, name: str, value: object) -> bool:
+        """Says whether a field sets something. A blank does not, but a stop string may be all spaces."""
         blank = value in (None, "") if name in ("stop_strings", "stop") else _is_empty(value)
         return not blank and name in self.settings and name not in self.prompt_fields
 
-    def _turns(self, fields: dict[str, Any]) -> list[Any]:
+    def _turns(self, fields: Mapping[str, object]) -> list[Prompt]:
         if not fields.keys() & self.prompt_fields:
             raise ValueError(
                 f"no field named {' or '.join(self.prompt_fields)} among {list(fields)!r:.120}; "
@@ -134,18 +148,18 @@ class Reader:
         raise ValueError(f"{name} must be {expected.get(name, 'a string')}, not {value!r:.40}")
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value is None
 
 
-def _role(text: Any) -> str:
-    """Chat templates drop or misrender a role that they do not know, without complaint."""
+def _role(text: object) -> str:
+    """Normalises a role, since chat templates silently drop or misrender one that they do not know."""
     if not isinstance(text, str) or not re.fullmatch(r"\w+", text.strip(), re.ASCII):
         raise ValueError(f"{text!r:.40} is not a role, such as system, user or assistant")
     return text.strip().lower()
 
 
-def _identifier(value: Any) -> int | str:
+def _identifier(value: object) -> int | str:
     if isinstance(value, str):
         return value.strip()
     if type(value) is int or (type(value) is float and value.is_integer()):
@@ -153,7 +167,8 @@ def _identifier(value: Any) -> int | str:
     raise ValueError(f"id must be a string or a whole number, not {value!r:.40}")
 
 
-def _check_text(value: Any, depth: int = 0) -> None:
+def _check_text(value: object, depth: int = 0) -> None:
+    """Refuses bytes that were not text, and nesting past the limit."""
     if depth > _MAX_DEPTH:
         raise ValueError("the row is nested too deeply")
     if isinstance(value, dict | list):

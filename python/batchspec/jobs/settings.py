@@ -4,18 +4,20 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Mapping
+from types import UnionType
 from typing import Any
 
-from .formats.jsonl import decoded
+from .formats.jsonl import decoded, is_list_text
 
 DEFAULT_MAX_NEW_TOKENS = 256
-MAX_SAMPLES = 128
-MAX_TOP_LOGPROBS = 20
+MAX_SAMPLES = 4096
+MAX_TOP_LOGPROBS = 1000
+_MAX_BIAS = 100.0
 _GRAMMARS = ("json_schema", "regex", "choices")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
-def _integer(value: Any) -> int:
+def _integer(value: object) -> int:
     # Spreadsheets write 16 as 16.0. With three zeros it could be sixteen thousand.
     if isinstance(value, str) and (match := re.fullmatch(r"([+-]?\d+)([.,]00?)?", value.strip())):
         return int(match[1])
@@ -26,7 +28,7 @@ def _integer(value: Any) -> int:
     raise ValueError("a whole number, without separators")
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     try:
         # No such setting reaches a thousand, so a comma is a decimal comma.
         number = float(str(value).replace(",", "."))
@@ -37,32 +39,32 @@ def _number(value: Any) -> float:
     return number
 
 
-def _boolean(value: Any) -> bool:
+def _boolean(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "1", "false", "no", "0"):
         raise ValueError("true or false")
     return word in ("true", "yes", "1")
 
 
-def _strings(value: Any) -> list[str]:
+def _strings(value: object) -> list[str]:
     if isinstance(value, str):
-        value = decoded(value) if re.match(r'\s*\[\s*"', value) else [value]
+        value = decoded(value) if is_list_text(value) else [value]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return value
     raise ValueError("a string or a JSON list of strings")
 
 
-def _between(lowest: int, highest: int) -> Callable[[Any], int]:
-    def read(value: Any) -> int:
+def _between(lowest: int, highest: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
         if not lowest <= (number := _integer(value)) <= highest:
-            raise ValueError(f"from {lowest} to {highest}")
+            raise ValueError(f"from {lowest} to {highest:,}")
         return number
 
     return read
 
 
-def _json(kind: Any, description: str) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
+def _json(kind: type | UnionType, description: str) -> Callable[[object], object]:
+    def read(value: object) -> object:
         if not isinstance(value := value if kind is str else decoded(value), kind):
             raise ValueError(description)
         return value
@@ -73,8 +75,8 @@ def _json(kind: Any, description: str) -> Callable[[Any], Any]:
 _object = _json(dict, "a JSON object")
 
 
-def _response_format(value: Any) -> Any:
-    """OpenAI's way to give a schema."""
+def _response_format(value: object) -> object:
+    """Gives the schema that OpenAI's `response_format` asks for, if any."""
     match _object(value):
         case {"type": "text"}:
             return None
@@ -85,7 +87,14 @@ def _response_format(value: Any) -> Any:
     raise ValueError('of type "text", "json_object", or "json_schema" with a schema')
 
 
-SETTINGS: Mapping[str, Callable[[Any], Any]] = {
+def _logit_bias(value: object) -> dict[str, float]:
+    """Reads a bias for each token id, and clamps it to OpenAI's range, as vLLM does."""
+    if isinstance(biases := decoded(value), dict) and all(str(token).isdecimal() for token in biases):
+        return {str(token): max(-_MAX_BIAS, min(_number(bias), _MAX_BIAS)) for token, bias in biases.items()}
+    raise ValueError('a JSON object of token ids and numbers, such as {"50256": -100}')
+
+
+SETTINGS: Mapping[str, Callable[[object], object]] = {
     "max_new_tokens": _integer,
     "min_new_tokens": _integer,
     "do_sample": _boolean,
@@ -110,23 +119,27 @@ SETTINGS: Mapping[str, Callable[[Any], Any]] = {
     "logprobs": _boolean,
     "top_logprobs": _between(0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": _boolean,
+    "logit_bias": _logit_bias,
 }
-OPENAI_NAMES = {
+# OpenAI's and vLLM's names.
+ALIASES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "stop": "stop_strings",
     "n": "num_return_sequences",
     "response_format": "json_schema",
+    "min_tokens": "min_new_tokens",
 }
-ROW_SETTINGS = (*SETTINGS, *OPENAI_NAMES)
+ROW_SETTINGS = (*SETTINGS, *ALIASES)
 # All that rows could set when a job's description did not yet list them.
 ORIGINAL_ROW_SETTINGS = ROW_SETTINGS[: ROW_SETTINGS.index("seed") + 1]
 
 
-def parse_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
+def parse_settings(fields: Mapping[str, object]) -> dict[str, Any]:
+    """Checks the settings among the fields, and gives them under their own names, in JSON's types."""
     settings: dict[str, Any] = {}
     for name in filter(ROW_SETTINGS.__contains__, fields):
-        setting = OPENAI_NAMES.get(name, name)
+        setting = ALIASES.get(name, name)
         try:
             value = (_response_format if name == "response_format" else SETTINGS[setting])(fields[name])
         except ValueError as error:
@@ -137,7 +150,10 @@ def parse_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def combine(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's settings over the job's. Any sampling setting turns sampling on, and temperature 0 off."""
+    """Lays a row's settings over the job's, and gives them as the decoder takes them.
+
+    Any sampling setting turns sampling on, and temperature 0 turns it off.
+    """
     replaced = dict.fromkeys(_GRAMMARS if own.keys() & _GRAMMARS else ())
     settings = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **common, **replaced, **own}
     for level in (common, own):
@@ -148,10 +164,14 @@ def combine(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
     if settings.get("temperature") == 0 or settings.get("do_sample") is False:
         settings = {name: value for name, value in settings.items() if name not in _SAMPLING}
         settings["do_sample"] = False
+    if settings.get("top_k") == -1:  # vLLM's way to keep every token
+        settings["top_k"] = 0
+    if biases := settings.pop("logit_bias", None):
+        settings["sequence_bias"] = {(int(token),): bias for token, bias in biases.items()}
     return settings
 
 
 def derive_seed(seed: int, *labels: int | str) -> int:
-    """Resumed jobs rely on this never changing. The id 7 and the id "7" are the same label."""
+    """Hashes a seed and labels, of which 7 and "7" are one. Resumed jobs rely on this never changing."""
     text = "\0".join(map(str, (seed, *labels)))
     return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8], "big") >> 1

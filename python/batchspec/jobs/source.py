@@ -13,14 +13,16 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, NamedTuple
 
 from .errors import JobError
-from .records import Row
+from .records import InputRow
 from .rows import Reader
 
 _ROWS_AHEAD = 64
 
 
 class Source(NamedTuple):
-    rows: Iterator[Row]
+    """A job's rows, and what is known of them before they are read."""
+
+    rows: Iterator[InputRow]
     # Neither is known of a pipe that is read only once.
     num_rows: int | None = None
     digest: str | None = None
@@ -34,7 +36,7 @@ def from_prompts(prompts: list[str], reader: Reader) -> Source:
 
 @contextmanager
 def from_file(path: str, reader: Reader, spool: bool) -> Iterator[Source]:
-    """A file is read through first, so that a fault which stops the job does so before any work.
+    """Opens a file or a pipe. A file is read through first, so a fault stops the job before any work.
 
     With `spool`, a pipe is copied to a temporary file and treated alike.
     """
@@ -65,7 +67,7 @@ def from_file(path: str, reader: Reader, spool: bool) -> Iterator[Source]:
             digest.update(block)
         stream.seek(0)
 
-        def rows() -> Iterator[Row]:
+        def rows() -> Iterator[InputRow]:
             for row in reader.read(stream, name):
                 check_unchanged()
                 yield row
@@ -79,8 +81,8 @@ def from_file(path: str, reader: Reader, spool: bool) -> Iterator[Source]:
 
 
 def _from_pipe(pipe: IO[bytes], reader: Reader, name: str) -> Source:
-    """A thread waits on the pipe, so that the rows which have come are decoded meanwhile."""
-    arrived: queue.Queue[Row | Exception | None] = queue.Queue(_ROWS_AHEAD)
+    """Reads a pipe in a thread, so that the rows which have come are decoded meanwhile."""
+    arrived: queue.Queue[InputRow | Exception | None] = queue.Queue(_ROWS_AHEAD)
     # Its own descriptor: closing a stream, as Python does at exit, would wait for the thread's read.
     descriptor = os.dup(pipe.fileno())
 
@@ -93,7 +95,7 @@ def _from_pipe(pipe: IO[bytes], reader: Reader, name: str) -> Source:
         except Exception as error:
             arrived.put(error)
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[InputRow]:
         for item in iter(arrived.get, None):
             if isinstance(item, Exception):
                 raise item

@@ -1,15 +1,15 @@
 """A prompt made from a row's columns."""
 
 import json
+from collections.abc import Mapping
 from string import Formatter
-from typing import Any
 
 from .errors import JobError
 from .formats.table import field_name
 
 
 class Template:
-    """Braces hold a column's name and nothing else, and no value is read as a template in turn."""
+    """Fills columns into a text. Braces hold only a column's name, and no value is read as a template."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -24,7 +24,7 @@ class Template:
         if not self.columns:
             raise JobError("--template names no column, as {text} would")
 
-    def fill(self, fields: dict[str, Any]) -> str:
+    def fill(self, fields: Mapping[str, object]) -> str:
         if absent := [name for name in self.columns if name not in fields]:
             raise ValueError(
                 f"no field named {absent[0]}, which the template uses, among {list(fields)!r:.120}"
@@ -35,7 +35,7 @@ class Template:
         return "".join(literal + (values[name] if name else "") for literal, name in self._parts)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False, default=str)

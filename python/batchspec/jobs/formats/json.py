@@ -5,18 +5,27 @@ from collections.abc import Iterator
 
 from ..errors import JobError
 from .jsonl import parse
-from .text import MAX_ROW_CHARACTERS, OVERSIZED, Entry, Lines, is_filler
+from .reading import Entry
+from .text import MAX_ROW_CHARACTERS, OVERSIZED, Lines, is_filler
 
 _TOKEN = re.compile(r'[^\\"\[\]{},]+|.', re.DOTALL)
+# These take longer strides, so that a huge row is passed quickly.
+_TOKEN_IN_ROW = re.compile(r'[^\\"\[\]{}]+|.', re.DOTALL)
+_TOKEN_IN_STRING = re.compile(r'(?:[^\\"]+|\\.){1,1000}|.', re.DOTALL)
 
 
 def read(lines: Lines, in_array: bool) -> Iterator[Entry]:
-    """Cuts at brackets and commas without parsing, so that a malformed or huge row spoils no other."""
+    """Yields the rows. It cuts at brackets and commas before it parses, so a bad row spoils no other."""
     row, start, depth = "", 0, 0
     in_string = escaped = closed = False
     for line, text in lines:
-        for token in _TOKEN.findall(text) if row or not is_filler(text) else ():
-            mark = "" if escaped or (in_string and token not in '\\"') else token
+        position = 0 if row or not is_filler(text) else len(text)
+        while position < len(text):
+            pattern = _TOKEN_IN_STRING if in_string else _TOKEN_IN_ROW if depth > in_array else _TOKEN
+            match = (_TOKEN if escaped else pattern).match(text, position)
+            assert match
+            token, position = match[0], match.end()
+            mark = "" if escaped or (in_string and token not in ("\\", '"')) else token
             escaped, in_string = mark == "\\", in_string != (mark == '"')
             if closed and token.strip():
                 raise JobError(f"line {line}: text follows the end of the JSON array")

@@ -1,37 +1,41 @@
 """OpenAI's batch files: request lines in, result lines out."""
 
 import time
-from collections.abc import Collection
-from itertools import accumulate
-from typing import Any
+from collections.abc import Collection, Mapping
 
 from batchspec.messages import Result
 
-from ..records import Answer, Record, RecordFormat, TokenText, finite
-from .jsonl import decoded
+from ..records import Answer, Record, RecordFormat, finite
+from ..tokens import Spelling
+from .jsonl import decoded, is_list_text
+from .reading import Reading
 
 FIELDS = ("custom_id", "method", "url", "body")
 _PROMPTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 # The job has one model, whatever a body calls it. The rest are a service's book-keeping.
 _WITHOUT_EFFECT = (
-    "model",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
+    *("request_id", "priority"),
 )
-# The one value of each that asks for nothing.
-_NEUTRAL = {
-    **{"stream": False, "echo": False, "best_of": 1, "suffix": "", "logit_bias": {}, "modalities": ["text"]},
-    **{"tool_choice": "auto", "parallel_tool_calls": True},
+# The values of each that ask for nothing. The tools stay in the prompt under a `tool_choice` of "none", as
+# they do in vLLM.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("stream", "echo"), (False,)),
+    **dict.fromkeys(("use_beam_search", "ignore_eos", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
+    "best_of": (1,),
+    "length_penalty": (1,),
+    "spaces_between_special_tokens": (True,),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "tool_choice": ("auto", "none"),
+    "parallel_tool_calls": (True,),
 }
 _ID = "batch_req_"
 
 
-def unpack(request: dict[str, Any], settings: Collection[str]) -> dict[str, Any]:
-    """The fields of the plain row that asks the same. What a body asks and we cannot do is an error."""
+def unpack(request: Mapping[str, object], settings: Collection[str], reading: Reading) -> dict[str, object]:
+    """Gives the fields of the plain row that asks the same. What a body asks and we cannot do is an error."""
     url, body = request.get("url"), decoded(request["body"])
     if not isinstance(url, str) or url not in _PROMPTS or request.get("method", "POST") != "POST":
         raise ValueError(f"a request must be a POST to {' or '.join(_PROMPTS)}, and its url is {url!r:.40}")
@@ -44,27 +48,42 @@ def unpack(request: dict[str, Any], settings: Collection[str]) -> dict[str, Any]
     for name, value in body.items():
         if name in settings and value is not None:
             fields[name] = value
-        elif name not in (prompt, *_WITHOUT_EFFECT) and value not in (None, _NEUTRAL.get(name)):
+        elif name != prompt and not _asks_nothing(name, body):
             raise ValueError(f"the body's {name[:40]}={value!r:.40} is not supported")
     if prompt == "prompt" and type(fields.get("logprobs")) is int:
         fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
+    if "max_completion_tokens" in fields:
+        fields.pop("max_tokens", None)
+    for name in fields.keys() & {"stop", "stop_strings"}:
+        if isinstance(stop := fields[name], str):
+            was_list = is_list_text(stop) and not reading.corrects("reading a body's stop string as a list")
+            fields[name] = stop if was_list else [stop]
     return fields
 
 
-def _with_known_role(message: Any) -> Any:
-    """Chat templates know the developer's message as the system's."""
-    renamed = isinstance(message, dict) and message.get("role") == "developer"
-    return message | {"role": "system"} if renamed else message
+def _asks_nothing(name: str, body: Mapping[str, object]) -> bool:
+    if name == "best_of" and body[name] == body.get("n"):
+        return True
+    if name == "parallel_tool_calls" and body.get("tool_choice") == "none":
+        return True
+    return name in _WITHOUT_EFFECT or body[name] in (None, *_NEUTRAL.get(name, ()))
 
 
-def _record(answer: Answer, target: str, text_of: TokenText) -> Record:
+def _with_known_role(message: object) -> object:
+    """Renames the developer's message to the system's, as chat templates know it."""
+    if isinstance(message, dict) and message.get("role") == "developer":
+        return message | {"role": "system"}
+    return message
+
+
+def _record(answer: Answer, target: str, spelling: Spelling) -> Record:
     row = answer.row
     record = {"id": f"{_ID}{row.number}", "custom_id": str(row.id), "response": None, "error": None}
     if row.error:
         return record | {"error": {"code": "invalid_request", "message": row.located_error}}
     choices = []
     for index, result in enumerate(answer.samples):
-        choice = (_completion if row.raw else _chat)(result, text_of)
+        choice = (_completion if row.raw else _chat)(result, spelling)
         if result.prompt_logprobs is not None:
             choice["prompt_logprobs"] = list(map(finite, result.prompt_logprobs))
         choices.append({"index": index, **choice, "finish_reason": result.finish_reason})
@@ -83,11 +102,11 @@ def _record(answer: Answer, target: str, text_of: TokenText) -> Record:
     return record | {"response": {"status_code": 200, "request_id": f"req_{row.number}", "body": body}}
 
 
-def _chat(result: Result, text_of: TokenText) -> Record:
+def _chat(result: Result, spelling: Spelling) -> Record:
     def entry(token: int, logprob: float) -> Record:
-        text = text_of(token)
-        data = None if "\ufffd" in text else list(text.encode())  # a part of a character has no text
-        return {"token": text, "logprob": finite(logprob), "bytes": data}
+        data = spelling.data(token)
+        listed = None if data is None else list(data)
+        return {"token": spelling.name(token), "logprob": finite(logprob), "bytes": listed}
 
     choice: Record = {
         "message": {"role": "assistant", "content": result.text, "refusal": None},
@@ -103,22 +122,37 @@ def _chat(result: Result, text_of: TokenText) -> Record:
     return choice
 
 
-def _completion(result: Result, text_of: TokenText) -> Record:
+def _completion(result: Result, spelling: Spelling) -> Record:
+    def by_name(top: dict[int, float]) -> Record:
+        named: Record = {}
+        for token, logprob in top.items():
+            name = spelling.name(token)  # two tokens can have one text, as "A" and its fallback byte do
+            named[f"token_id:{token}" if name in named else name] = finite(logprob)
+        return named
+
     choice: Record = {"text": result.text, "logprobs": None}
     if result.logprobs is not None:
-        tokens, tops = list(map(text_of, result.token_ids)), result.top_logprobs
+        # The chosen token is always listed.
+        chosen = zip(result.token_ids, result.logprobs, result.top_logprobs or (), strict=False)
+        tops = [by_name(top | {token: logprob}) for token, logprob, top in chosen]
         choice["logprobs"] = {
-            "tokens": tokens,
+            "tokens": list(map(spelling.name, result.token_ids)),
             "token_logprobs": list(map(finite, result.logprobs)),
-            "top_logprobs": tops and [{text_of(id_): finite(top[id_]) for id_ in top} for top in tops],
-            "text_offset": [0, *accumulate(map(len, tokens[:-1]))],
+            "top_logprobs": tops or None,
+            "text_offset": spelling.offsets(result.token_ids, result.text or ""),
         }
     return choice
+
+
+def _finish_reasons(record: Record) -> list[str]:
+    if record["error"] is not None:
+        return ["error"]
+    return [choice["finish_reason"] for choice in record["response"]["body"]["choices"]]
 
 
 RESULTS = RecordFormat(
     ("id", "custom_id", "response", "error"),
     _record,
     lambda record: int(str(record["id"]).removeprefix(_ID)),
-    lambda record: record["error"] is not None,
+    _finish_reasons,
 )

@@ -1,17 +1,27 @@
-"""Parquet, read a few rows at a time."""
+"""Parquet, read a few rows at a time, and only in the columns that the job uses."""
+
+from __future__ import annotations
 
 import gzip
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from ..errors import JobError, first_line
-from .text import MAX_ROW_CHARACTERS, OVERSIZED, Entry
+from . import openai
+from .reading import Columns, Entry, Reading
+from .table import field_name
+from .text import MAX_ROW_CHARACTERS, OVERSIZED
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch, Scalar
 
 
-def read(stream: IO[bytes]) -> Iterator[Entry]:
+def read(stream: IO[bytes], columns: Columns, reading: Reading) -> Iterator[Entry]:
+    """Yields each row as JSON would give it, with `...` in the columns that were not read."""
     try:
         from pyarrow import ArrowException, parquet
     except ImportError:
@@ -20,24 +30,57 @@ def read(stream: IO[bytes]) -> Iterator[Entry]:
     if not stream.seekable() or isinstance(stream, gzip.GzipFile):
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
-            yield from read(copy)
+            yield from read(copy, columns, reading)
         return
     try:
         file = parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
-        for batch in file.iter_batches(batch_size=32, use_threads=False):
-            yield from map(_entry, batch.to_pylist(maps_as_pydicts="strict"))
-    except (ArrowException, OSError, ValueError, KeyError) as error:
+        unread = dict.fromkeys(file.schema_arrow.names, ...)
+        wanted = {*columns.prompts, *columns.others}
+        if "custom_id" in map(field_name, unread):
+            wanted.update(openai.FIELDS)
+        used = [name for name in unread if field_name(name) in wanted]
+        for batch in file.iter_batches(batch_size=32, columns=used, use_threads=False):
+            for row in _rows(batch, reading):
+                yield Entry(0, row if isinstance(row, ValueError) else {**unread, **row})
+    except (ArrowException, OSError, ValueError) as error:
         raise JobError(f"the Parquet file is damaged: {first_line(error)}") from None
 
 
-def _entry(row: dict[str, Any]) -> Entry:
-    """As in JSON. A struct has the fields of every row, and null in those that this row lacks."""
-    text = json.dumps(row, ensure_ascii=False, default=str)
-    if len(text) > MAX_ROW_CHARACTERS:
-        return Entry(0, ValueError(OVERSIZED))
-    fields = json.loads(text, object_hook=_present, parse_constant=lambda _: None)
-    return Entry(0, dict.fromkeys(row) | fields)
+def _rows(batch: RecordBatch, reading: Reading) -> Iterator[dict[str, object] | ValueError]:
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    for index in range(batch.num_rows):
+        try:
+            row = {name: _as_json(_cell(name, column[index]), reading) for name, column in columns.items()}
+        except ValueError as error:
+            yield error
+            continue
+        fits = len(json.dumps(row, ensure_ascii=False)) <= MAX_ROW_CHARACTERS
+        yield row if fits else ValueError(OVERSIZED)
 
 
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _cell(name: str, cell: Scalar) -> object:
+    from pyarrow import types
+
+    try:
+        return cell.as_py(maps_as_pydicts="strict")
+    except (ValueError, OverflowError, KeyError) as error:
+        if types.is_temporal(cell.type):  # Python's own types have no nanoseconds, and end with the year 9999
+            return cell.cast("string").as_py()
+        raise ValueError(f"the column {name[:40]!r} cannot be read: {first_line(error)}") from None
+
+
+def _as_json(value: object, reading: Reading) -> object:
+    """Converts a cell to JSON's types. Bad bytes become surrogates, which fail only their row."""
+    if isinstance(value, dict):  # a struct has the fields of every row, and null in those that this row lacks
+        fields = {str(_as_json(name, reading)): _as_json(item, reading) for name, item in value.items()}
+        return {name: item for name, item in fields.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_json(item, reading) for item in value]
+    if isinstance(value, bytes) and reading.corrects("writing Parquet's binary cells as b'...'"):
+        try:
+            return value.decode(reading.encoding or "utf-8", "surrogateescape")
+        except LookupError:
+            raise JobError(f"--encoding {reading.encoding} is not a known text encoding") from None
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -5,30 +5,25 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 from ..errors import JobError
+from .reading import Entry
 
-MAX_ROW_CHARACTERS = 2_000_000
+MAX_ROW_CHARACTERS = 10_000_000
 OVERSIZED = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 
-Lines = Iterator[tuple[int, str]]
-
-
-class Entry(NamedTuple):
-    """A row as its format gives it: a prompt, a dict of fields, or the ValueError that says why not."""
-
-    line: int
-    value: Any
+Line = tuple[int, str]  # its number and its text
+Lines = Iterator[Line]
 
 
 class _Borrowed(io.TextIOWrapper):
     def close(self) -> None:
-        """The stream is read twice, so it must outlive its wrapper."""
+        """Leaves the stream open, since it is read twice."""
 
 
 def read_lines(stream: IO[bytes], head: bytes, encoding: str | None) -> Lines:
-    """Numbered lines; a long one comes in parts. Bad bytes become surrogates, which fail only their row."""
+    """Yields numbered lines, a long one in parts. Bad bytes become surrogates, which fail only their row."""
     marked = head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
     encoding, line = encoding if encoding and not marked else json.detect_encoding(head), 1
     try:
@@ -44,11 +39,12 @@ def read_lines(stream: IO[bytes], head: bytes, encoding: str | None) -> Lines:
 
 
 def is_filler(text: str) -> bool:
-    """Blank, or the Markdown fence around data that was copied from a chat."""
+    """Says whether a line is blank, or the Markdown fence around data that was copied from a chat."""
     return bool(re.fullmatch(r"(```\w{0,8})?", text.strip()))
 
 
 def read(lines: Lines) -> Iterator[Entry]:
+    """Yields each line that is not blank, without its trailing spaces."""
     for line, text in lines:
         if len(text.removesuffix("\n")) > MAX_ROW_CHARACTERS:
             yield Entry(line, ValueError(OVERSIZED))
