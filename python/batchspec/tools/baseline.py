@@ -1,22 +1,31 @@
 """What the target's own `generate` gives, and where another output parts from it."""
 
+from __future__ import annotations
+
 import inspect
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
+from batchspec.jobs.tokens import Spelling
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 Tokens = list[int]
+_CHARACTERS_BEFORE = 30
 
 
 def plain_generate(
-    model: Any, prompts: Sequence[Tokens], batch_size: int, max_new_tokens: int, **options: Any
+    model: PreTrainedModel, prompts: Sequence[Tokens], batch_size: int, max_new_tokens: int, **options: object
 ) -> list[Tokens]:
-    """Greedy `model.generate` in left-padded batches: each prompt's new tokens, EOS included, in input order.
+    """Runs greedy `model.generate` in left-padded batches, and gives each prompt's new tokens, EOS included.
 
-    Prompts of similar length share a batch, so that the baseline pays for as little padding as it can.
+    They are in input order. Prompts of similar length share a batch, so that the baseline pays for as
+    little padding as it can.
     """
     eos = model.generation_config.eos_token_id
     eos_ids = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
@@ -47,7 +56,7 @@ def plain_generate(
 
 
 def first_difference(expected: Tokens, actual: Tokens) -> int | None:
-    """The length of the common prefix, or None if the two are equal."""
+    """Gives the length of the common prefix, or None if the two are equal."""
     if expected == actual:
         return None
     differing = (i for i, (a, b) in enumerate(zip(expected, actual, strict=False)) if a != b)
@@ -55,7 +64,7 @@ def first_difference(expected: Tokens, actual: Tokens) -> int | None:
 
 
 def match(expected: Sequence[Tokens], actual: Sequence[Tokens]) -> tuple[float, float]:
-    """Exact and partial match.
+    """Gives the exact and the partial match.
 
     The first is the share of outputs that are wholly equal. The second is the mean share of an expected
     output that comes before the first difference.
@@ -75,18 +84,28 @@ class Mismatch:
     batchspec_token: int | None
     # The target's logit of `plain_token` less that of `batchspec_token`, from a forward of this row alone.
     logit_margin: float | None
+    # With a tokenizer: the two tokens as text, and the end of what both outputs have before them.
+    plain_text: str | None = None
+    batchspec_text: str | None = None
+    text_before: str | None = None
 
     def __str__(self) -> str:
+        def shown(token: int | None, text: str | None) -> str:
+            return "no more" if token is None else f"token {token}" if text is None else repr(text)
+
+        after = f", after {self.text_before!r}" if self.text_before else ""
         margin = "" if self.logit_margin is None else f", logit margin {self.logit_margin:+.4g}"
         return (
-            f"prompt {self.index}, new token {self.position}: "
-            f"generate has {self.plain_token}, batchspec has {self.batchspec_token}{margin}"
+            f"prompt {self.index}, new token {self.position}{after}: "
+            f"generate has {shown(self.plain_token, self.plain_text)}, "
+            f"batchspec has {shown(self.batchspec_token, self.batchspec_text)}{margin}"
         )
 
 
 def find_mismatches(
-    model: Any, prompts: list[Tokens], expected: list[Tokens], actual: list[Tokens]
+    model: PreTrainedModel, prompts: list[Tokens], expected: list[Tokens], actual: list[Tokens]
 ) -> list[Mismatch]:
+    """Locates the first difference of each output that has one."""
     found = []
     for index, (prompt, plain, ours) in enumerate(zip(prompts, expected, actual, strict=True)):
         position = first_difference(plain, ours)
@@ -101,8 +120,17 @@ def find_mismatches(
     return found
 
 
+def with_text(found: Mismatch, expected: Tokens, tokenizer: PreTrainedTokenizerBase) -> Mismatch:
+    """Adds the text of a mismatch's tokens, and of the last few before them."""
+    spelling = Spelling(tokenizer)
+    tokens = found.plain_token, found.batchspec_token
+    plain, ours = (None if token is None else spelling.name(token) for token in tokens)
+    before = tokenizer.decode(expected[: found.position])[-_CHARACTERS_BEFORE:]
+    return replace(found, plain_text=plain, batchspec_text=ours, text_before=before)
+
+
 @torch.no_grad()
-def _next_logits(model: Any, tokens: Tokens) -> torch.Tensor:
+def _next_logits(model: PreTrainedModel, tokens: Tokens) -> torch.Tensor:
     options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
     ids = torch.tensor([tokens], device=model.device)
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), **options).logits[0, -1].float()

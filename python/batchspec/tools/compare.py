@@ -16,6 +16,7 @@ from batchspec.tools.baseline import (
     find_mismatches,
     match,
     plain_generate,
+    with_text,
 )
 
 
@@ -73,7 +74,7 @@ class Comparison:
 
 def compare(
     decoder: Decoder,
-    prompts: Iterable[Any],
+    prompts: Iterable[object],
     max_new_tokens: int,
     repeats: int = 1,
     *,
@@ -93,7 +94,8 @@ class Comparer:
     _expected: list[Tokens] = field(default_factory=list)
     _plain_speeds: list[float] = field(default_factory=list)
 
-    def measure(self, decoder: Decoder, prompts: Iterable[Any]) -> Comparison:
+    def measure(self, decoder: Decoder, prompts: Iterable[object]) -> Comparison:
+        """Times the decoder, and compares its output with that of `generate`."""
         if self.repeats < 1:
             raise ValueError(f"repeats must be at least 1, got {self.repeats}")
         target, batch_size, length = decoder.target, decoder.batch_size, self.max_new_tokens
@@ -124,6 +126,11 @@ class Comparer:
         if not stats["num_draft_tokens"]:
             stats |= dict.fromkeys(("draft_acceptance_rate", "mean_acceptance_length"))
         exact_match, partial_match = (None, None) if self.temperature else match(self._expected, actual)
+        mismatches = None if self.temperature else find_mismatches(target, ids, self._expected, actual)
+        if mismatches and decoder.tokenizer is not None:
+            mismatches = [
+                with_text(each, self._expected[each.index], decoder.tokenizer) for each in mismatches
+            ]
         return Comparison(
             batch_size=batch_size,
             max_new_tokens=length,
@@ -132,7 +139,7 @@ class Comparer:
             tokens_per_second=statistics.median(speeds),
             exact_match=exact_match,
             partial_match=partial_match,
-            mismatches=None if self.temperature else find_mismatches(target, ids, self._expected, actual),
+            mismatches=mismatches,
             stats=stats,
             texts=[result.text for result in results],
             temperature=self.temperature,
@@ -140,7 +147,7 @@ class Comparer:
 
 
 def agreement(named: dict[str, Comparison]) -> list[str]:
-    """The lines of a report that say how far each output is from that of `generate`."""
+    """Writes the lines of a report that say how far each output is from that of `generate`."""
     if any(found.temperature for found in named.values()):
         return ["Outputs were not compared, since samples differ."]
     labelled = {name and f" ({name})": found for name, found in named.items()}
@@ -155,8 +162,8 @@ def agreement(named: dict[str, Comparison]) -> list[str]:
     return lines + differences
 
 
-def _token_ids(decoder: Decoder, prompts: Iterable[Any], max_new_tokens: int) -> list[Tokens]:
-    """The prompts as the decoder itself reads them, with its errors for bad ones."""
+def _token_ids(decoder: Decoder, prompts: Iterable[object], max_new_tokens: int) -> list[Tokens]:
+    """Tokenizes the prompts as the decoder itself does, with its errors for bad ones."""
     prompts = list(many(prompts))
     if not prompts:
         raise ValueError("there are no prompts to compare")

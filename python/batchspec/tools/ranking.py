@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from batchspec.decoder import Decoder
 from batchspec.tools.compare import Comparer, Comparison, agreement
@@ -13,23 +12,40 @@ _WORTH_A_DRAFT = 1.05  # a smaller gain is within the noise of one run
 
 @dataclass
 class Ranking(Comparer):
+    """Measures one target with several drafts, and recommends one."""
+
     found: dict[str | None, Comparison] = field(default_factory=dict)  # by draft; None must be among them
 
-    def add(self, draft: str | None, decoder: Decoder, prompts: Iterable[Any]) -> None:
+    def add(self, draft: str | None, decoder: Decoder, prompts: Iterable[object]) -> None:
         self.found[draft] = self.measure(decoder, prompts)
 
     @property
     def recommended(self) -> str | None:
-        """The fastest draft, if it beats no draft. One that had no token accepted can only seem to."""
+        """The fastest draft, if it beats no draft and its accepted tokens can account for that."""
         least = _WORTH_A_DRAFT * self.found[None].tokens_per_second
         speeds = {
             draft: found.tokens_per_second
             for draft, found in self.found.items()
-            if found.stats["num_accepted_draft_tokens"] and found.tokens_per_second >= least
+            if _can_gain(found) and found.tokens_per_second >= least
         }
         return max(speeds, key=speeds.__getitem__, default=None)
 
     def recommendation(self) -> str:
+        """Gives the advice, and the reason for passing over each draft that the table shows as faster."""
+        plain, sentences = self.found[None], [self._advice()]
+        for draft, found in self.found.items():
+            faster = found.tokens_per_second > self.found[self.recommended].tokens_per_second
+            gain = found.tokens_per_second / plain.tokens_per_second
+            if faster and gain >= _WORTH_A_DRAFT:
+                accepted = found.stats["num_accepted_draft_tokens"]
+                cause = f"only {accepted:,} of its tokens" if accepted else "none of its tokens"
+                sentences.append(
+                    f"{draft} seems {gain:.2f}x as fast as no draft, but the target accepted {cause}, "
+                    "so that is noise in the timing; --repeats lessens it."
+                )
+        return " ".join(sentences)
+
+    def _advice(self) -> str:
         best, plain = self.found[self.recommended], self.found[None]
         if best.speedup * _WORTH_A_DRAFT < 1:
             return f"Use generate: on these prompts batchspec reaches only {best.speedup:.2f}x its speed."
@@ -55,8 +71,14 @@ class Ranking(Comparer):
         return "\n".join([plain.heading, "", *table, "", *agreement(named), "", self.recommendation()])
 
     def to_json(self) -> str:
-        """The fields at the top are those of the fastest draft, or of no draft if none was given."""
+        """Writes all as JSON, with the fields of the fastest draft, if any was given, at the top."""
         rows = [{"draft": draft, **found.to_dict()} for draft, found in self.found.items()]
         top = max(rows, key=lambda row: (row["draft"] is not None, row["tokens_per_second"]))
         advice = {"recommended_draft": self.recommended, "recommendation": self.recommendation()}
         return json.dumps(top | {"decoders": rows} | advice, indent=2)
+
+
+def _can_gain(found: Comparison) -> bool:
+    """Says whether enough tokens were accepted for a gain, given that each saves at most one step."""
+    accepted, generated = found.stats["num_accepted_draft_tokens"], found.stats["num_generated_tokens"]
+    return bool(accepted and generated >= _WORTH_A_DRAFT * (generated - accepted))
