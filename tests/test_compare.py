@@ -1,11 +1,13 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 import batchspec
-from batchspec.compare import compare, first_difference, match, plain_generate
+from batchspec.compare import Mismatch, compare, first_difference, match, plain_generate
+from batchspec.jobs.tokens import Spelling
 from batchspec.tools.ranking import Ranking
 from examples import demo
 from tests import tiny_chat
@@ -56,7 +58,7 @@ def test_every_kind_of_prompt_matches_and_nothing_of_the_callers_changes():
 
 def test_a_mismatch_is_located_and_given_its_margin(monkeypatch):
     target = tiny_chat.model()
-    decoder = batchspec.Decoder(target, None)
+    decoder = batchspec.Decoder(target, None, tokenizer := tiny_chat.tokenizer())
     prompt = PROMPTS[2]
     right = alone(target, prompt, 4)
     with torch.no_grad():
@@ -81,7 +83,10 @@ def test_a_mismatch_is_located_and_given_its_margin(monkeypatch):
     )
     assert found.logit_margin == pytest.approx(float(best.values[1] - best.values[0]), abs=1e-4)
     assert (comparison.exact_match, comparison.partial_match) == (0.5, 0.75)
-    assert "prompt 0, new token 2" in comparison.report()
+    texts = [Spelling(tokenizer).name(token) for token in (runner_up, right[2])]
+    line = "prompt 0, new token 2, after {!r}: generate has {!r}, batchspec has {!r}, logit margin"
+    assert line.format(tokenizer.decode(right[:2]), *texts) in comparison.report()
+    assert str(Mismatch(0, 1, 7, None, None)).endswith("generate has token 7, batchspec has no more")
     assert "no tokens were drafted" in comparison.report()
 
 
@@ -104,8 +109,17 @@ def test_bad_arguments_are_refused(prompts, repeats, error, message):
 @pytest.mark.parametrize(
     ("drafts", "generate", "advice"),
     [
-        ({"slow": (90, 5), "fast": (150, 5), "fair": (120, 9)}, 50, "Use --draft fast: it is 1.50x"),
-        ({"barely": (103, 5), "lucky": (150, 0)}, 50, "Use no draft"),
+        (
+            {"slow": (90, 5), "fast": (150, 5), "fair": (120, 9)},
+            50,
+            "Use --draft fast: it is 1.50x as fast as no draft.$",
+        ),
+        (
+            {"barely": (103, 5), "lucky": (150, 0)},
+            50,
+            "Use no draft.* lucky seems 1.50x .* none of its tokens.* noise",
+        ),
+        ({"lucky": (200, 1), "fair": (120, 9)}, 50, "Use --draft fair.* lucky seems 2.00x .* only 1 of"),
         ({"fast": (150, 5)}, 300, "Use generate"),
         ({}, 50, "No draft was measured"),
     ],
@@ -115,9 +129,10 @@ def test_the_recommendation(drafts, generate, advice):
     found = {None: replace(plain, tokens_per_second=100, plain_tokens_per_second=generate)}
     for name, (speed, accepted) in drafts.items():
         stats = batchspec.Stats(num_drafts=5, num_draft_tokens=10, num_accepted_draft_tokens=accepted)
+        stats.num_generated_tokens = 40
         found[name] = replace(found[None], tokens_per_second=speed, stats=stats.to_dict())
     lines = Ranking(2, found=found).report().splitlines()
-    assert lines[-1].startswith(advice)
+    assert re.match(advice, lines[-1])
     assert lines[4].split() == ["no", "draft", "100.0", f"{100 / generate:.2f}x", "-", "-"]
 
 

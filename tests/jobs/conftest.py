@@ -1,8 +1,12 @@
+import gc
 import json
 import os
+import re
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,6 +20,14 @@ os.environ.update(LOOPBACK_ONLY)
 os.environ.update(RAY_worker_niceness="0")
 
 COMMAND = [sys.executable, "-m", "batchspec"]
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/jobs.md").read_text()
+# The shell hands each command to this process, since a new one would spend seconds importing torch.
+PRELUDE = r"""
+set -eo pipefail
+exec 3<&0 4>&1 </dev/null >&2
+batchspec() { cat > .input; printf '%s\0' "$@" > .arguments; echo >&4; read status <&3; return "$status"; }
+"""
 
 
 @dataclass
@@ -45,6 +57,14 @@ def read(path):
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+@pytest.fixture(scope="package", autouse=True)
+def quick_collections():
+    """Keeps the libraries' objects out of garbage collections, each of which would take half a second."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -78,3 +98,34 @@ def generate(command, target):
     return lambda *flags: command(
         "generate", "--target", target, "--device", "cpu", "--max-new-tokens", 6, *flags
     )
+
+
+@pytest.fixture
+def run_examples(command, target, draft, tmp_path, monkeypatch):
+    """Runs the examples of a page in order, with tiny models for the named ones."""
+    monkeypatch.chdir(tmp_path)
+
+    def run_in_shell(code):
+        pipes, log = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, ""
+        with subprocess.Popen(["bash", "-c", PRELUDE + code], text=True, **pipes) as shell:
+            for _ in shell.stdout:
+                with (
+                    subprocess.Popen(["cat", ".input"], stdout=subprocess.PIPE, text=True) as writer,
+                    mock.patch.object(sys, "stdin", writer.stdout),
+                ):
+                    run = command(*Path(".arguments").read_text().split("\0")[:-1])
+                log += run.err
+                print(run.status, file=shell.stdin, flush=True)
+        assert shell.returncode == 0, code + log
+
+    def run_examples(text):
+        text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", draft)
+        text = re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", target, text)
+        for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+            if language == "bash":
+                run_in_shell(code)
+            else:
+                assert language == "python"
+                exec(code, {})
+
+    return run_examples

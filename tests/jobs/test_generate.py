@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import warnings
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -15,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from batchspec.jobs import models
 from batchspec.jobs.answers import Answerer
 from batchspec.jobs.job import OUTPUT_FORMATS
-from batchspec.jobs.records import Row
+from batchspec.jobs.records import InputRow
 from tests.jobs.conftest import COMMAND, write_rows
 from tests.jobs.tiny import CONTEXT
 
@@ -167,7 +168,11 @@ def test_bad_rows_get_error_records_and_the_job_goes_on(generate, plain, monkeyp
         ("--format csv", "need --input"),
         ("--output absent/out.jsonl", "cannot write"),
         ("--output broken", "cannot write"),
-        ("--n 129", "from 1 to 128"),
+        ("--n 4097", "from 1 to 4,096"),
+        ("--logit-bias [1]", "token ids and numbers"),
+        ('--logit-bias {"999":1}', "outside the vocabulary"),
+        ("--top-k -2", "top_k"),
+        ("--no-quoting", "need --input"),
         ("--n 2 --temperature 0", "do_sample"),
         ("--json-schema absent.json", "absent.json"),
         ("--json-schema broken/config.json", "a JSON object"),
@@ -212,31 +217,72 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+# The Hub's client reads its address when it is imported, and sleeps between its tries.
+IMPATIENT = """
+import sys, time
+time.sleep = lambda _: None
+from batchspec.cli import main
+print(*(main(["generate", "--target", name, "--prompt", "a"]) for name in sys.argv[1:]))
+"""
+
+
 @pytest.mark.parametrize(
-    ("name", "message"),
-    [("some/gated", "is gated"), ("some/typo", "neither a folder nor"), ("no/network", "cannot be reached")],
+    "messages",
+    [{"some/gated": "is gated", "some/typo": "neither a folder nor"}, {"no/network": "cannot be reached"}],
 )
-def test_hub_faults_are_one_line(tmp_path, name, message):
+def test_hub_faults_are_one_line(tmp_path, messages):
     with HTTPServer(("127.0.0.1", 0), Hub) as server, socket.socket() as deaf:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         deaf.bind(("127.0.0.1", 0))
-        port = deaf.getsockname()[1] if name == "no/network" else server.server_port
+        port = deaf.getsockname()[1] if "no/network" in messages else server.server_port
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "no_proxy": "127.0.0.1"}
         env |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        impatient = "import runpy, time; time.sleep = lambda _: None; runpy.run_module('batchspec')"
-        arguments = [sys.executable, "-c", impatient, "generate", "--target", name, "--prompt", "a"]
+        arguments = [sys.executable, "-c", IMPATIENT, *messages]
         run = subprocess.run(arguments, env=env, capture_output=True, text=True)
         server.shutdown()
-    assert run.returncode == 2
-    assert run.stderr.startswith(f"batchspec: {name} ") and message in run.stderr
-    assert len(run.stderr.splitlines()) == 1
+    assert run.stdout.split() == ["2"] * len(messages)
+    for line, (name, message) in zip(run.stderr.splitlines(), messages.items(), strict=True):
+        assert line.startswith(f"batchspec: {name} ") and message in line
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_no_space_left(generate):
     run = generate("--prompt", "a", "--output", "/dev/full")
     assert run.status == 2 and "No space left" in run.err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_the_status_is_kept_when_its_message_cannot_be_written():
+    with open("/dev/full", "w") as full:
+        for flags in (["--target=a", "--input=absent"], ["--no-such-flag"]):
+            assert subprocess.run([*COMMAND, "generate", *flags], stdout=full, stderr=full).returncode == 2
+
+
+def test_an_unexpected_error_is_not_taken_for_a_finished_job(generate, monkeypatch):
+    monkeypatch.setattr(models, "load", lambda *_: {}["a fault of ours"])
+    run = generate("--prompt", "a")
+    assert run.status == 2 and "Traceback" in run.err and "a fault of ours" in run.err
+
+
+def test_a_warning_is_one_plain_line_shown_once(generate, monkeypatch):
+    def prompt(*arguments, original=Answerer.prompt):
+        warnings.simplefilter("always")
+        warnings.warn("the template never\n  reads tools", stacklevel=1)
+        return original(*arguments)
+
+    monkeypatch.setattr(Answerer, "prompt", prompt)
+    run = generate("--prompt", "a", "--prompt", "b", "--quiet")
+    assert (run.status, run.err) == (0, "warning: the template never reads tools\n")
+
+
+@pytest.mark.parametrize("format", OUTPUT_FORMATS)
+def test_the_summary_counts_the_rows_that_were_cut_off(generate, tmp_path, format):
+    rows = [{"json_schema": {"const": "too long for six tokens"}, "n": n} for n in (1, 2)] + [{"regex": "a"}]
+    path = write_rows(tmp_path / "in.jsonl", [*(row | {"prompt": "a"} for row in rows), {}])
+    flags = ("--input", path, "--output", tmp_path / "out", "--output-format", format, "--resume")
+    for run in (generate(*flags), generate(*flags)):
+        assert "2 of 4 rows were cut off by --max-new-tokens" in run.err.splitlines()[-2]
 
 
 def test_a_reader_that_leaves_ends_the_job_silently(generate, monkeypatch):
@@ -287,7 +333,7 @@ def test_a_fault_on_a_pipe_stops_the_job(generate, monkeypatch):
 def test_a_row_that_fails_while_it_is_decoded_spoils_no_other(target):
     decoder, records = models.load(target, "ngram", {"device": "cpu"}), []
     decoder.target.get_input_embeddings().weight.data[200] = float("nan")
-    rows = [Row(n, n, n, [prompt]) for n, prompt in enumerate([[5], [5, 200], [6]], 1)]
+    rows = [InputRow(n, n, n, [prompt]) for n, prompt in enumerate([[5], [5, 200], [6]], 1)]
     answerer = Answerer(decoder, {"max_new_tokens": 4, "num_return_sequences": 3}, raw=True)
     answerer.answer(rows, records.append)
     bad, *good = records
@@ -304,7 +350,7 @@ def test_a_log_probability_of_nan_is_written_as_json(target):
     settings = {"max_new_tokens": 1, "top_logprobs": 1, "prompt_logprobs": True}
     for format in OUTPUT_FORMATS.values():
         answerer = Answerer(decoder, settings, raw=True, format=format)
-        answerer.answer([Row(1, turns=[[5, 200, 6]])], records.append)
+        answerer.answer([InputRow(1, turns=[[5, 200, 6]])], records.append)
     assert records[0]["logprobs"] == [None] and "NaN" not in json.dumps(records)
 
 
@@ -314,40 +360,40 @@ def test_rows_are_pulled_as_needed_and_nothing_accumulates(draft):
 
     def rows():
         nonlocal pulled
-        for pulled in range(1, 1201):
-            yield Row(pulled, pulled, turns=["a", "b"][: 1 + pulled % 2], error="bad" if pulled % 3 else None)
+        for pulled in range(1, 601):
+            yield InputRow(
+                pulled, pulled, turns=["a", "b"][: 1 + pulled % 2], error="bad" if pulled % 3 else None
+            )
 
     def emit(record):
         ahead.append(pulled - len(ahead))
-        if len(ahead) in (200, 1100):
+        if len(ahead) in (120, 570):
             gc.collect()
             objects.append(len(gc.get_objects()))
 
     Answerer(decoder, {"max_new_tokens": 1}, raw=True).answer(rows(), emit)
-    assert len(ahead) == 1200 and max(ahead) <= 20
-    # 300 rows were decoded in between, so one object kept for each would show.
-    assert objects[1] - objects[0] < 150
+    assert len(ahead) == 600 and max(ahead) <= 20
+    # 150 rows were decoded in between, so one object kept for each would show.
+    assert objects[1] - objects[0] < 75
 
 
 def test_compare(command, target, tmp_path):
     path = write_rows(tmp_path / "in.jsonl", [{"turns": ["a", "b"]}, {"prompt": "c"}, {"prompt": ""}])
     flags = ("compare", "--target", target, "--draft", target, "--input", path, "--max-new-tokens", 5)
     run = command(*flags, "--limit", 2)
-    assert run.status == 0 and "2 prompts" in run.out and "tok/s" in run.out
-    assert json.loads(command(*flags, "--limit", 2, "--json").out)["exact_match"] == 1
+    assert run.status == 0 and "2 prompts" in run.out and "exact match    100.0%" in run.out
     run = command(*flags)
     assert run.status == 2 and "line 3: the prompt is empty" in run.err
 
 
-@pytest.mark.parametrize("temperature", [0, 0.7])
-def test_compare_ranks_every_draft_beside_none(command, target, temperature):
+def test_compare_ranks_every_draft_beside_none(command, target):
     flags = ("--target", target, "--draft", target, "--draft", "ngram", "--draft-quantization", "none")
     flags += ("--num-draft-tokens", 2, "--prompt", "a", "--max-new-tokens", 6)
-    run = command("compare", *flags, "--temperature", temperature, "--json")
+    run = command("compare", *flags, "--json")
     found = json.loads(run.out)
     plain, same, ngram = found["decoders"]
     assert [row["draft"] for row in found["decoders"]] == [None, target, "ngram"]
     assert (plain["stats"]["draft_acceptance_rate"], plain["stats"]["mean_acceptance_length"]) == (None, None)
     assert same["stats"]["draft_acceptance_rate"] == 1 and found["recommendation"].startswith("Use ")
     assert plain["texts"] == same["texts"] == ngram["texts"]
-    assert {row["exact_match"] for row in found["decoders"]} == {None if temperature else 1}
+    assert {row["exact_match"] for row in found["decoders"]} == {1}

@@ -19,6 +19,7 @@ ROWS = [
     {"id": "007", "prompt": 'Say "café" ✅\n\n```\nand \\ stop]}', "temperature": 1.25},
     {"id": "c", "prompt": "one\u2028line", "temperature": 0.0},
 ]
+SENTENCE = "Explain these words: model, prompt, temperature"
 EXPECTED = [
     (n, r["id"], [r["prompt"]], {"temperature": r["temperature"]}, None) for n, r in enumerate(ROWS, 1)
 ]
@@ -87,6 +88,7 @@ def test_every_format_reads_the_same_however_it_was_saved(save):
         table("|"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the lines above the header")
 def test_tables_as_people_lay_them_out(text):
     assert summary(read(text, "a.csv")) == EXPECTED
 
@@ -96,8 +98,57 @@ def test_commas_in_a_single_column_belong_to_the_prompt():
     assert [row.turns for row in rows] == [["Hello, world; hi"], ["two\nlines"], ["prompt"]]
 
 
+@pytest.mark.parametrize(
+    "sentence", [SENTENCE, "Which is longer; prompt; id; or both?", "Say id, prompt, end."]
+)
+def test_a_sentence_that_names_columns_is_a_prompt(sentence):
+    for place in range(4):
+        lines = ["One", "Two, three", "Four"]
+        lines.insert(place, sentence)
+        text = "\n".join(lines)
+        for name, data in [("a.txt", text), ("standard input", text), ("a.csv", f"prompt\n{text}")]:
+            assert [row.turns for row in read(data, name)] == [[line] for line in lines]
+
+
+@pytest.mark.parametrize("header", ["id,prompt,Gold Label", "ID, Prompt, Max New Tokens", "id\tprompt\tA b"])
+def test_a_text_file_that_begins_with_a_plain_header_is_a_table(header):
+    (row,) = read(header + ("\nx\ta\t1" if "\t" in header else "\nx,a,1"), "a.txt")
+    assert (row.id, row.turns, row.error) == ("x", ["a"], None)
+
+
+def test_lines_above_the_header_are_not_skipped_silently():
+    with pytest.warns(UserWarning, match="above the header on line 3 are skipped: line 1 is 'kind,text'"):
+        assert len(read("kind,text\nanswer,a\nprompt,b\nanswer,c\n", "a.csv")) == 1
+
+
+def test_a_table_may_have_very_many_columns():
+    names = [f"feature number {i}" for i in range(20_000)]
+    text = ",".join([*names, "prompt", "id"]) + "\n" + "1," * len(names) + "a,x\n"
+    for name in ("a.csv", "standard input"):
+        assert summary(read(text, name)) == [(1, "x", ["a"], {}, None)]
+    with pytest.raises(JobError, match="line 1: the row is over the limit"):
+        read("x" * MAX_ROW_CHARACTERS + ",prompt\n1,a\n", "a.csv")
+
+
 def test_tsv_without_quoting():
     assert read('id\tprompt\n1\t"Hi" she said\n', "a.tsv")[0].turns == ['"Hi" she said']
+    assert read('prompt\n"Hi" she said\n', "a.tsv")[0].turns == ['"Hi" she said']
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts", "quoted"),
+    [
+        ('id\tprompt\n1\t"To be\n2\tor\n3\t24"', ['"To be', "or", '24"'], "To be\n2\tor\n3\t24"),
+        ('prompt\n"To be\nor\n24"', ['"To be', "or", '24"'], "To be\nor\n24"),
+        ('prompt\tnote\n"To be\n24"', ['"To be', '24"'], "To be\n24"),
+        ('prompt\tnote\n"To be\t24"', ['"To be'], "To be\t24"),
+    ],
+)
+def test_stray_quotes_merge_nothing_in_a_tsv(text, prompts, quoted):
+    with pytest.raises(JobError, match=r"line 2: .*--quoting or --no-quoting"):
+        read(text, "a.tsv")
+    assert [row.turns for row in read(text, "a.tsv", quoting=False)] == [[prompt] for prompt in prompts]
+    assert [row.turns for row in read(text, "a.tsv", quoting=True)] == [[quoted]]
 
 
 def test_kinds_of_prompt():
@@ -127,6 +178,7 @@ def test_prompt_field_and_ignored_fields():
 def test_settings_in_cells():
     text = "prompt,Max New Tokens,do_sample,stop_strings,seed\n"
     text += 'a,16.0,TRUE,END,\nb,1.6E+01,no,"[""x"",""y""]",3\n'
+    assert read('prompt,stop\na,"["""', "a.csv")[0].settings == {"stop_strings": ['["']}
     assert [row.settings for row in read(text, "a.csv")] == [
         {"max_new_tokens": 16, "do_sample": True, "stop_strings": ["END"]},
         {"max_new_tokens": 16, "do_sample": False, "stop_strings": ["x", "y"], "seed": 3},
@@ -165,9 +217,10 @@ def test_another_encoding_is_asked_for_and_not_guessed():
         ('{"prompt": "a", "temperature": NaN}', "finite"),
         ('{"prompt": "a", "max_new_tokens": "1.200"}', "without separators"),
         ('{"prompt": "a", "max_new_tokens": true}', "whole number"),
-        ('{"prompt": "a", "n": 129}', "n must be from 1 to 128"),
-        ('{"prompt": "a", "top_logprobs": 21}', "from 0 to 20"),
+        ('{"prompt": "a", "n": 4097}', "n must be from 1 to 4,096"),
+        ('{"prompt": "a", "top_logprobs": 1001}', "from 0 to 1,000"),
         ('{"prompt": "a", "max_tokens": 2, "max_new_tokens": 3}', "disagrees"),
+        ('{"prompt": "a", "stop": "[\\"a\\" \\"b\\"]"}', "a JSON list"),
         ('{"prompt": "a", "choices": "yes, no"}', "a JSON list"),
         ('{"prompt": "a", "json_schema": "{"}', "a JSON object"),
         ('{"prompt": "a", "response_format": {"type": "json_schema"}}', "with a schema"),
@@ -210,6 +263,12 @@ def test_a_bad_table_row_spoils_no_other(line, cause):
         ("a.csv", "Prompt\nid,prompt\n1,a\n", "lines 1 and 2 both look like the header"),
         ("a.csv", 'id,prompt\n1,"open\n2,b\n3,"c"\n', "line 2: a quote is not closed"),
         ("a.txt", "prompt\nhello\n", "line 1 could be a header or a prompt"),
+        ("a.txt", "Compare model, prompt, temperature\nhello\n", "line 1 could be a header"),
+        ("a.txt", "id, prompt, gold label\n1, a, b\n", "line 1 could be a header"),
+        ("a.txt", "one\n\nmodel, prompt, temperature\nfour\n", "line 3 could be a header"),
+        ("standard input", "Our prompts\nid,prompt\n1,a\n", "line 2 could be a header.*--format csv"),
+        ("a.txt", "one\nTranslate this\tprompt\n", "line 2 could be a header"),
+        ("a.csv", f"one\n{SENTENCE}\nthree\n", "line 2 could be a header.*--format text"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"', "line 2: .*cut short"),
         ("a.json", '["a",\n"b"', "line 2: .*cut short"),
         ("a.json", '["a",\n"b,\n"c"]', "line 2: a quote is not closed"),
@@ -238,8 +297,8 @@ def test_what_cannot_be_told_apart_stops_with_the_line_and_cause(name, data, mes
     ids=["text", "jsonl", "json", "csv", "csv-lines"],
 )
 def test_size_limit(name, layout, filler):
-    _, bad, last = read(layout % (filler * (3 * MAX_ROW_CHARACTERS // len(filler))), name)
-    assert "over the limit of 2,000,000 characters" in bad.error
+    _, bad, last = read(layout % (filler * (MAX_ROW_CHARACTERS // len(filler) + 9)), name)
+    assert "over the limit of 10,000,000 characters" in bad.error
     assert last.turns == ["z"]
     large = filler * (MAX_ROW_CHARACTERS // len(filler) - 20)
     assert read(layout % large, name)[1].turns == [large]
@@ -272,6 +331,50 @@ def test_parquet_reads_as_json_does():
     }
     (row,) = read(parquet_bytes([odd]), "a.parquet", keep=["day", "score"])
     assert (row.kept, row.settings, row.error) == ({"day": "2026-01-02", "score": None}, {}, None)
+
+
+def test_parquets_bytes_are_text():
+    word = "café".encode()
+    rows = [
+        {"id": b"a", "prompt": word, "stop": [word]},
+        {"id": b"b", "messages": [{"role": b"user", "content": word}]},
+        {"id": b"c", "prompt": "café".encode("cp1252")},
+    ]
+    first, chat, bad = read(parquet_bytes(rows), "a.parquet")
+    assert (first.id, first.turns, first.settings) == ("a", ["café"], {"stop_strings": ["café"]})
+    assert chat.turns == [[{"role": "user", "content": "café"}]] and "--encoding" in bad.error
+    assert read(parquet_bytes(rows), "a.parquet", encoding="cp1252")[2].turns == ["café"]
+    assert read(parquet_bytes([{"text": word}]), "a.parquet", template="Say {text}")[0].turns == ["Say café"]
+
+
+def test_parquets_unused_columns_are_not_read():
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    columns = {
+        "fine": pyarrow.array([1], pyarrow.timestamp("ns")),
+        "late": pyarrow.array([253402300800 * 10**6], pyarrow.timestamp("us")),
+        "nested": pyarrow.array([[2**62]], pyarrow.list_(pyarrow.timestamp("us"))),
+        "image": [b"\xff" * MAX_ROW_CHARACTERS],
+        "a.b": ["x"],
+        "Prompt": ["a"],
+    }
+    parquet.write_table(pyarrow.table(columns), stream := io.BytesIO())
+    data, reader = stream.getvalue(), Reader()
+    assert summary(reader.read(io.BytesIO(data), "a.parquet")) == [(1, 1, ["a"], {}, None)]
+    assert reader.ignored == columns.keys() - {"Prompt"}
+    (row,) = read(data, "a.parquet", keep=["fine", "late", "a.b"])
+    assert row.kept == {
+        "fine": "1970-01-01 00:00:00.000000001",
+        "late": "10000-01-01 00:00:00.000000",
+        "a.b": "x",
+    }
+    assert "'nested' cannot be read" in read(data, "a.parquet", keep=["nested"])[0].error
+    assert "no field named text among ['fine'" in read(data, "a.parquet", prompt_field="text")[0].error
+
+
+def test_parquet_may_hold_requests():
+    body = {"prompt": "a", "max_tokens": 2}
+    (row,) = read(parquet_bytes([{"custom_id": "x", "url": "/v1/completions", "body": body}]), "a.parquet")
+    assert summary([row]) == [(1, "x", ["a"], {"max_new_tokens": 2}, None)]
 
 
 def test_gzipped_parquet_on_a_pipe():
@@ -352,7 +455,7 @@ def test_a_long_json_line_may_be_cut_anywhere(monkeypatch):
     ],
 )
 def test_input_is_streamed(name, head, row):
-    stream = io.BytesIO((head + row * 2 * MAX_ROW_CHARACTERS).encode())
+    stream = io.BytesIO((head + row * (MAX_ROW_CHARACTERS // 2)).encode())
     assert next(Reader().read(stream, name)).turns == ["hi"]
     assert stream.tell() < 1.1 * MAX_ROW_CHARACTERS
 

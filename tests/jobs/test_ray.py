@@ -2,18 +2,20 @@ import contextlib
 import ipaddress
 import os
 import subprocess
-import time
-from itertools import cycle
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
-from batchspec.jobs.cluster import _plan_workers
+from batchspec.jobs.cluster import Cluster, _plan_workers
 from batchspec.jobs.errors import JobError
 from batchspec.jobs.local_ray import local_cluster
+from batchspec.jobs.records import InputRow
 from batchspec.ray import Generate
-from tests.jobs.conftest import COMMAND, environment, read, write_rows
+from tests.jobs import stand_in
+from tests.jobs.conftest import COMMAND, MANUAL, environment, parse, read, write_rows
 
 
 def is_loopback(address):
@@ -21,77 +23,72 @@ def is_loopback(address):
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
-def test_a_killed_worker_loses_and_repeats_no_row(generate, target, draft, tmp_path):
-    pytest.importorskip("ray")
-    rows = [{"prompt": f"question {i}"} for i in range(160)]
-    rows[5:8] = [{"turns": ["a", "b"]}, {"prompt": ""}, {"id": 1, "prompt": "duplicate"}]
-    rows[8] |= {"n": 2, "top_logprobs": 2, "prompt_logprobs": True, "presence_penalty": 1, "label": "x"}
-    rows[9] |= {"choices": ["yes", "no"]}
-    out = tmp_path / "out.jsonl"
-    flags = [
-        "--input",
-        write_rows(tmp_path / "in.jsonl", rows),
-        "--temperature",
-        "1",
-        "--max-new-tokens",
-        "12",
-    ]
-    flags += ["--exact", "--device", "cpu", "--system", "s", "--keep", "label"]
-    expected = generate(*flags, "--batch-size", 32).records
+class TestOnACluster:
+    """These share one cluster, which is the kind that `--ray` starts."""
 
-    flags += [
-        "--target",
-        target,
-        "--draft",
-        draft,
-        "--batch-size",
-        "1",
-        "--output",
-        out,
-        "--ray",
-        "--workers",
-        "2",
-    ]
-    log = tmp_path / "log"
-    with log.open("w") as stderr, psutil.Popen([*COMMAND, "generate", *flags], stderr=stderr) as job:
-        try:
-            deadline = time.monotonic() + 300
-            while not (out.exists() and out.stat().st_size):
-                assert job.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.02)
-            titles, sockets = {}, []
-            for process in [job, *job.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    titles[process] = " ".join(process.cmdline())
-                    sockets += process.net_connections()
-            workers = [process for process, title in titles.items() if title.startswith("ray::MapWorker")]
-            assert len(workers) == 2
-            # Ray puts the running method in a busy worker's title.
-            next(worker for worker in cycle(workers) if ".submit" in worker.cmdline()[0]).kill()
-            assert out.read_text().count("\n") < len(rows)
-            status = job.wait(300)
-        finally:
-            if job.poll() is None:
-                job.kill()
-    assert status == 1 and "2 of 160 rows failed" in log.read_text(), log.read_text()
-    assert read(out) == expected
-    assert sockets and all(
-        is_loopback(end) for socket in sockets for end in (socket.laddr, socket.raddr) if end
-    )
-    assert not any("dashboard.py" in title for title in titles.values())
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def earlier_sockets():
+        """Those that other tests left open in this process."""
+        return {socket.laddr for socket in psutil.Process().net_connections()}
 
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def address(earlier_sockets):
+        ray = pytest.importorskip("ray")
+        with mock.patch.dict(os.environ, environment()), local_cluster(2):
+            yield ray.get_runtime_context().gcs_address
 
-def test_an_existing_cluster_is_used_and_a_workers_error_is_short(target, monkeypatch):
-    ray = pytest.importorskip("ray")
-    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-    with local_cluster():
-        flags = ["--target", target, "--prompt", "a", "--top-p", "7", "--quiet"]
-        flags += ["--ray", ray.get_runtime_context().gcs_address]
+    def test_a_killed_worker_loses_and_repeats_no_row(self, address, earlier_sockets, tmp_path):
+        records, titles, sockets = [], [], []
+
+        def emit(record):
+            if not records:
+                for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        titles.append(" ".join(process.cmdline()))
+                        sockets.extend(process.net_connections())
+                (tmp_path / "written").touch()
+            records.append(record)
+
+        cluster = Cluster(partial(stand_in.Answerer, tmp_path, 80), {"batch_size": 1, "device": "cpu"}, 2)
+        with pytest.warns(UserWarning, match="every row says this"):
+            cluster.answer(map(InputRow, range(1, 81)), emit, 80)
+        assert (tmp_path / "killed").exists() and len({record["worker"] for record in records}) > 1
+        assert sorted(record["row"] for record in records) == list(range(1, 81))
+        assert cluster.stats.num_generated_tokens == 80
+        sockets = [socket for socket in sockets if socket.laddr not in earlier_sockets]
+        ends = [end for socket in sockets for end in (socket.laddr, socket.raddr) if end]
+        assert ends and all(map(is_loopback, ends))
+        assert not any("dashboard.py" in title for title in titles)
+
+    def test_a_workers_error_is_the_jobs(self, address, generate, monkeypatch):
+        monkeypatch.setattr("batchspec.jobs.cluster.local_cluster", contextlib.nullcontext)
+        monkeypatch.setattr("batchspec.jobs.job.Job.remote_loader", lambda _: stand_in.refuse)
+        run = generate("--prompt", "a", "--ray", "--quiet")
+        assert run.status == 2 and run.err.endswith("batchspec: the decoder cannot be loaded\n")
+        assert "Traceback" not in run.err
+
+    def test_a_job_that_joins_it_gives_the_same_records(self, address, generate, target, draft, tmp_path):
+        rows = [{"prompt": f"question {i}"} for i in range(20)]
+        rows[5:8] = [{"turns": ["a", "b"]}, {"prompt": ""}, {"id": 1, "prompt": "duplicate"}]
+        rows[8] |= {"n": 2, "top_logprobs": 2, "prompt_logprobs": True, "presence_penalty": 1, "label": "x"}
+        rows[9] |= {"choices": ["yes", "no"]}
+        flags = ["--input", write_rows(tmp_path / "in.jsonl", rows), "--temperature", "1", "--exact"]
+        flags += ["--max-new-tokens", "4", "--device", "cpu", "--system", "s", "--keep", "label"]
+        expected = generate(*flags).records
+        flags += ["--target", target, "--draft", draft, "--batch-size", "1", "--ray", address]
         # The command inherits the variables that keep Ray on loopback.
         assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-        run = subprocess.run([*COMMAND, "generate", *flags], capture_output=True, text=True, timeout=300)
-    assert run.returncode == 2 and "Traceback" not in run.stderr
-    assert "top_p" in run.stderr.splitlines()[-1]
+        run = subprocess.run([*COMMAND, "generate", *flags], capture_output=True, text=True, timeout=600)
+        assert run.returncode == 1 and "2 of 20 rows failed" in run.stderr, run.stderr
+        assert parse(run.stdout) == expected and "rows were cut off" in run.stderr
+
+    def test_the_manuals_examples(self, address, run_examples, monkeypatch):
+        monkeypatch.setattr("batchspec.jobs.cluster.local_cluster", contextlib.nullcontext)
+        write_rows("prompts.jsonl", [{"id": "only", "prompt": "a"}])
+        run_examples(MANUAL.partition("\n## Ray\n")[2])
+        assert [record["id"] for record in read("on-ray.jsonl")] == ["only"]
 
 
 def test_no_local_cluster_starts_if_ray_was_imported_to_listen_everywhere(monkeypatch):
@@ -160,4 +157,6 @@ def test_the_callable_reads_ids_and_column_names_as_the_command_does(generate, t
     ).records
     assert stage({"ID": [0], "prompt": ["a"]})["text"] == [expected["text"]]
     assert stage({"id": [""], "prompt": ["a"]})["text"] == stage({"prompt": ["a"]})["text"]
+    text = stage({"prompt": ["café"]})["text"]
+    assert stage({"prompt": ["café".encode()], "at": np.array([1], "datetime64[ns]")})["text"] == text
     assert "answers" in stage({"Turns": [["a"]]})

@@ -1,16 +1,19 @@
 import json
+import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
 
 import pytest
+import torch
 
+from batchspec.cli import main
 from batchspec.jobs.output import Output
-from tests.jobs.conftest import COMMAND, read, write_rows
+from tests.jobs.conftest import read, write_rows
 from tests.jobs.test_generate import feed
 from tests.jobs.tiny import save_model
 
@@ -102,34 +105,16 @@ def test_resume_goes_by_the_content_of_a_settings_file(job, tmp_path, out):
     assert job("--chat-template-kwargs", '{"a":1,"b":2}', "--resume").status == 0
 
 
-@pytest.mark.parametrize(
-    ("count", "tail"),
-    [
-        (0, b""),
-        (0, b'{"id'),
-        (3, b""),
-        (3, b'{"id": "\xc3'),
-        (3, b"\0" * 99),
-        (7, b"\0\0\n"),
-        (8, b""),
-        (8, b"{"),
-    ],
-)
-def test_resume_finishes_exactly_the_missing_rows(job, out, count, tail):
+def test_resume_finishes_exactly_the_missing_rows(job, out):
     assert job("--resume").status == 0
     whole = read(out)
-    kept = keep_lines(out, count, tail)
-    run = job("--resume", "--batch-size", 3, "--draft", "ngram")
-    assert run.status == 0 and read(out) == whole and out.read_bytes().startswith(kept)
-    assert ("already written" if count == 8 else f"\n{8 - count} row") in run.err
-
-
-def test_a_record_without_its_newline_is_torn(job, out):
-    job()
-    whole = read(out)
-    out.write_bytes(keep_lines(out, 4)[:-1])
-    job("--resume")
-    assert read(out) == whole
+    tails = [(0, b""), (0, b'{"id'), (3, b""), (3, b'{"id": "\xc3'), (3, b"\0" * 99), (7, b"\0\0\n")]
+    for count, tail in [*tails, (8, b""), (8, b"{"), (7, None)]:
+        # None stands for a whole record that lacks its newline.
+        kept = keep_lines(out, count, out.read_bytes().splitlines()[count] if tail is None else tail)
+        run = job("--resume", "--batch-size", 3, "--draft", "ngram")
+        assert run.status == 0 and read(out) == whole and out.read_bytes().startswith(kept), (count, tail)
+        assert ("already written" if count == 8 else f"\n{8 - count} row") in run.err
 
 
 def test_errors_and_duplicates_survive_a_resume(job, tmp_path, out):
@@ -142,34 +127,20 @@ def test_errors_and_duplicates_survive_a_resume(job, tmp_path, out):
     assert read(out) == whole and run.status == 1 and "2 of 4 rows failed" in run.err
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--seed 1",
-        "--temperature 0.5",
-        "--max-new-tokens 7",
-        "--stop x",
-        "--raw",
-        "--exact",
-        "--dtype bfloat16",
-        "--system x",
-        "--template {prompt}",
-        "--keep prompt",
-        "--output-format openai",
-        "--num-return-sequences 2",
-        "--choices a b",
-        "--top-logprobs 2",
-        '--chat-template-kwargs {"a":1}',
-        "--attn-implementation eager",
-    ],
-)
-def test_resume_refuses_changed_settings(job, out, flags):
+def test_resume_refuses_changed_settings(job, out):
+    changes = "--seed 1|--temperature 0.5|--max-new-tokens 7|--stop x|--raw|--exact|--dtype bfloat16"
+    changes += "|--system x|--template {prompt}|--keep prompt|--output-format openai|--num-return-sequences 2"
+    changes += '|--choices a b|--top-logprobs 2|--chat-template-kwargs {"a":1}|--attn-implementation eager'
+    changes += '|--logit-bias {"1":1}|--quoting'
     job()
     keep_lines(out, 3, b"{")
     before = out.read_bytes()
-    run = job("--resume", *flags.split())
-    assert run.status == 2 and flags.split()[0][2:].replace("-", "_") in run.err.partition("has changed")[2]
-    assert out.read_bytes() == before
+    for flags in map(str.split, changes.split("|")):
+        run = job("--resume", *flags)
+        assert run.status == 2 and flags[0][2:].replace("-", "_") in run.err.partition("has changed")[2], (
+            flags
+        )
+        assert out.read_bytes() == before
 
 
 def test_resume_goes_by_the_content_of_input_and_model(job, target, tmp_path, out):
@@ -228,45 +199,52 @@ def test_an_input_that_changes_during_the_job_stops_it(job, tmp_path, monkeypatc
     assert run.status == 2 and "changed while" in run.err
 
 
+def start(arguments, log, max_file_size=resource.RLIM_INFINITY):
+    """Runs the command in a fork of this process, since a new one would spend seconds importing torch."""
+
+    def child():
+        torch.set_num_threads(1)  # a fork has none of its parent's threads
+        # A shell starts background commands with SIGINT ignored, and children inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_size, max_file_size))
+        with open(log, "a", buffering=1) as sys.stderr:
+            status = main(list(map(str, arguments)))
+        sys.exit(status)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    return process
+
+
 def test_a_job_survives_a_full_disk_ctrl_c_and_kill(generate, target, tmp_path, out):
-    path = write_rows(tmp_path / "in.jsonl", [{"prompt": f"question {i}"} for i in range(150)])
-    flags = ["--input", path, "--temperature", "1", "--max-new-tokens", "12", "--device", "cpu", "--exact"]
+    path, log = write_rows(tmp_path / "in.jsonl", [{"prompt": f"q{i}"} for i in range(150)]), tmp_path / "log"
+    flags = ["--input", path, "--temperature", "1", "--max-new-tokens", "4", "--device", "cpu", "--exact"]
     expected = generate(*flags, "--batch-size", 32).records
     flags += ["--output", out, "--resume"]
     arguments = ["generate", "--target", target, *flags, "--batch-size", "1"]
 
-    # A limit on file size fails a write part-way, as a full disk does.
-    limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
-    full = subprocess.run(
-        [sys.executable, "-Bc", f"{limit}; runpy.run_module('batchspec')", *arguments],
-        capture_output=True,
-        text=True,
-    )
-    assert full.returncode == 2 and "--resume" in full.stderr and "Traceback" not in full.stderr
-    assert out.stat().st_size == 1000
+    # A limit on file size fails a write part-way, as a full disk does. Then standard error is on it too.
+    for size, more in [(2000, []), (2500, ["--quiet"])]:
+        (process := start([*arguments, *more], log, size)).join(300)
+        assert process.exitcode == 2 and out.stat().st_size == size
+        assert "--resume" in log.read_text() and "Traceback" not in log.read_text()
+        os.truncate(log, 2500)
 
     for how, status in [(signal.SIGINT, 130), (signal.SIGKILL, -9)]:
-        size = out.stat().st_size
-        with subprocess.Popen(
-            [*COMMAND, *arguments],
-            stderr=subprocess.PIPE,
-            text=True,
-            # A shell starts background commands with SIGINT ignored, and children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        ) as process:
-            try:
-                while out.stat().st_size < size + 300 and process.poll() is None:
-                    time.sleep(0.005)
-                process.send_signal(signal.SIGSTOP)
-                rival = generate(*flags[:-1], "--overwrite")
-                process.send_signal(how)
-                process.send_signal(signal.SIGCONT)
-                stderr = process.communicate(timeout=120)[1]
-            finally:
-                process.kill()
-        assert process.returncode == status and "Traceback" not in stderr
+        size, process = out.stat().st_size, start(arguments, log)
+        try:
+            while out.stat().st_size < size + 300 and process.is_alive():
+                time.sleep(0.002)
+            os.kill(process.pid, signal.SIGSTOP)
+            rival = generate(*flags[:-1], "--overwrite")
+            os.kill(process.pid, how)
+            os.kill(process.pid, signal.SIGCONT)
+            process.join(300)
+        finally:
+            process.kill()
+        assert process.exitcode == status and "Traceback" not in log.read_text()
         assert rival.status == 2 and "another job is writing" in rival.err
 
     assert out.read_text().count("\n") < len(expected)
-    assert generate(*flags).status == 0
+    assert generate(*flags, "--batch-size", 32).status == 0
     assert read(out) == expected

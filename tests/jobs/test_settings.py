@@ -40,28 +40,42 @@ def job(generate, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("flags", "settings"),
-    [
-        ("--presence-penalty -2", {"presence_penalty": -2}),
-        ("--frequency-penalty 2", {"frequency_penalty": 2}),
-        (f"--json-schema '{json.dumps(SCHEMA)}'", {"json_schema": SCHEMA}),
-        ("--regex [0-9]{3}", {"regex": "[0-9]{3}"}),
-        ("--choices yes --choices no 'not sure'", {"choices": ["yes", "no", "not sure"]}),
-        ("""--tools '[{"name": "f"}]'""", {"tools": [{"name": "f"}]}),
-        ("""--chat-template-kwargs '{"mood": "glad"}'""", {"chat_template_kwargs": {"mood": "glad"}}),
-        ("--no-continue-final-message", {"continue_final_message": False}),
-        ("--no-skip-special-tokens", {"skip_special_tokens": False}),
-    ],
-    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
-)
-def test_a_setting_as_a_flag_a_field_and_a_cell(job, library, flags, settings):
-    (wanted,), (plain,) = library(**settings), library()
-    assert wanted.text != plain.text
-    cells = {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
-    rows = [{"messages": CHAT} | own for own in (settings, cells, {})]
-    assert [record["text"] for record in job(rows).records] == [wanted.text, wanted.text, plain.text]
-    assert job(rows[2:], *shlex.split(flags), "--draft", "ngram").records[0]["text"] == wanted.text
+FLAGS = {
+    "--presence-penalty -2": {"presence_penalty": -2},
+    "--frequency-penalty 2": {"frequency_penalty": 2},
+    f"--json-schema '{json.dumps(SCHEMA)}'": {"json_schema": SCHEMA},
+    "--regex [0-9]{3}": {"regex": "[0-9]{3}"},
+    "--choices yes --choices no 'not sure'": {"choices": ["yes", "no", "not sure"]},
+    """--tools '[{"name": "f"}]'""": {"tools": [{"name": "f"}]},
+    """--chat-template-kwargs '{"mood": "glad"}'""": {"chat_template_kwargs": {"mood": "glad"}},
+    "--no-continue-final-message": {"continue_final_message": False},
+    "--no-skip-special-tokens": {"skip_special_tokens": False},
+    """--logit-bias '{"0": 7}'""": {"logit_bias": {"0": 7}},
+}
+
+
+def test_each_setting_as_a_flag_a_field_and_a_cell(job, library):
+    (plain,), rows, expected = library(), [], []
+    for flags, settings in FLAGS.items():
+        (wanted,) = library(**{"sequence_bias": {(0,): 7.0}} if "logit_bias" in settings else settings)
+        assert wanted.text != plain.text, flags
+        (record,) = job([{"messages": CHAT}], *shlex.split(flags), "--draft", "ngram").records
+        assert record["text"] == wanted.text, flags
+        cells = {name: item if isinstance(item, str) else json.dumps(item) for name, item in settings.items()}
+        rows += [{"messages": CHAT} | own for own in (settings, cells, {})]
+        expected += [wanted.text, wanted.text, plain.text]
+    assert [record["text"] for record in job(rows).records] == expected
+
+
+def test_temperature_0_and_top_k_minus_1_override_a_model_that_samples(job, library, target, tmp_path):
+    folder = shutil.copytree(target, tmp_path / "model")
+    config = {"do_sample": True, "temperature": 5.0, "top_k": 2, "eos_token_id": 256}
+    Path(folder, "generation_config.json").write_text(json.dumps(config))
+    own = [{"temperature": 0}, {"temperature": 0, "top_k": -1}, {"top_k": -1}, {}]
+    run = job([{"messages": CHAT, "seed": 1} | each for each in own], "--target", folder)
+    sampled = [library(do_sample=True, temperature=5.0, top_k=k, seed=[1])[0].text for k in (0, 2)]
+    assert [record["text"] for record in run.records] == [library()[0].text] * 2 + sampled
+    assert sampled[0] != sampled[1]
 
 
 def test_openais_names_in_a_plain_row(job, library):
