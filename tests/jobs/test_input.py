@@ -99,7 +99,7 @@ def test_commas_in_a_single_column_belong_to_the_prompt():
 
 
 @pytest.mark.parametrize(
-    "sentence", [SENTENCE, "Which is longer; prompt; id; or both?", "Say id, prompt, end."]
+    "sentence", [SENTENCE, "Which is longer; prompt; id; or both?", "Say id,\xa0prompt, end."]
 )
 def test_a_sentence_that_names_columns_is_a_prompt(sentence):
     for place in range(4):
@@ -264,7 +264,7 @@ def test_a_bad_table_row_spoils_no_other(line, cause):
         ("a.csv", 'id,prompt\n1,"open\n2,b\n3,"c"\n', "line 2: a quote is not closed"),
         ("a.txt", "prompt\nhello\n", "line 1 could be a header or a prompt"),
         ("a.txt", "Compare model, prompt, temperature\nhello\n", "line 1 could be a header"),
-        ("a.txt", "id, prompt, gold label\n1, a, b\n", "line 1 could be a header"),
+        ("a.txt", "id, prompt, is it good?\n1, a, b\n", "line 1 could be a header"),
         ("a.txt", "one\n\nmodel, prompt, temperature\nfour\n", "line 3 could be a header"),
         ("standard input", "Our prompts\nid,prompt\n1,a\n", "line 2 could be a header.*--format csv"),
         ("a.txt", "one\nTranslate this\tprompt\n", "line 2 could be a header"),

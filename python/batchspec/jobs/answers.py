@@ -124,7 +124,7 @@ class Answerer:
         else:
             return prompt
         if self.system is not None and chat[0]["role"] != "system":
-            return [{"role": "system", "content": self.system}, *chat]
+            chat = [{"role": "system", "content": self.system}, *chat]
         return chat
 
     def _request(self, answer: Answer, place: int) -> Request:

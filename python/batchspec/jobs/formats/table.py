@@ -1,6 +1,7 @@
 """CSV and TSV. The header is the line that names the prompt's column, and it shows the delimiter."""
 
 import csv
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -26,7 +27,9 @@ class Header(NamedTuple):
 
     @property
     def is_sentence(self) -> bool:
-        return self.is_prose and any(":_" in name or name.endswith((".", "?", "!")) for name in self.names)
+        """Whether it is prose that starts with several words, and is punctuated as no header is."""
+        punctuated = ":" in self.names[0] or self.names[-1].endswith((".", "?", "!"))
+        return self.is_prose and "_" in self.names[0] and punctuated
 
 
 def field_name(text: str) -> str:
@@ -46,7 +49,7 @@ def as_header(text: str, columns: Columns) -> Header | None:
         if (len(names) > 1 or delimiter == _NO_DELIMITER) and any(name in columns.prompts for name in names):
             known = {*columns.prompts, *columns.others}
             phrase = any(len(cell.split()) > 1 and field_name(cell) not in known for cell in cells)
-            spaced = delimiter != "\t" and text.count(delimiter) == text.count(f"{delimiter} ")
+            spaced = delimiter != "\t" and not re.search(rf"{re.escape(delimiter)}\S", text)
             return Header(names, delimiter, phrase and spaced)
     return None
 
