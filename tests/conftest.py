@@ -12,6 +12,9 @@ LONG_FILES = (
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--combinations", type=int, default=42, help="the random combinations of features to try"
+    )
+    parser.addoption(
         "--graphs", action="store_true", help="decode on the CPU through the stand-in for graphs"
     )
 

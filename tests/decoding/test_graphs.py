@@ -168,6 +168,10 @@ def test_the_round_that_admits_a_row_still_replays_for_the_others(bench, layout)
 def test_prompts_replay_in_a_few_sizes_and_the_longest_in_chunks(bench, options, monkeypatch):
     poison_new_memory(monkeypatch)
     monkeypatch.setattr(ragged, "_MOST_PADDED", 128)
+    eager, run = [], Graphs.run
+    monkeypatch.setattr(
+        Graphs, "run", lambda *args: eager.extend([args[1]] * (args[1].key is None)) or run(*args)
+    )
     decoder = bench.make(layout="ragged", batch_size=2, **options)
     for seed, lengths in enumerate([(100, 20, 40, 70, 200), (90, 25, 50, 80, 180)]):
         rows = prompts(lengths, seed=seed)
@@ -181,6 +185,7 @@ def test_prompts_replay_in_a_few_sizes_and_the_longest_in_chunks(bench, options,
         for name in ("target's prefill", "draft's prefill"):
             assert {key[0][0] for key in graphs.groups[name].graphs} <= {64, 128}
             assert graphs.groups[name].graphs
+        assert not eager
 
 
 def test_experts_that_copy_their_weights_for_each_token_read_prompts_eagerly(bench):

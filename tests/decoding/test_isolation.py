@@ -135,3 +135,24 @@ def test_threads_share_a_decoder_and_its_model_with_stock_generate(layout, draft
         stock = pool.submit(oracle, target(), PROMPTS[:2], max_new_tokens=12)
         assert [tokens(job.result()) for job in jobs] == [wanted, wanted[::-1]]
         assert stock.result() == wanted[:2]
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_sdpa_may_not_choose_cudnn_in_an_aligned_forward(on):
+    """It plans each new shape at length, and the rectangle's keeps changing."""
+    sdpa, seen = torch.backends.cuda, set()
+    decoder, before = make(drafter=None, layout="aligned"), sdpa.cudnn_sdp_enabled()
+
+    def look(module, args):
+        seen.add((sdpa.cudnn_sdp_enabled(), sdpa.mem_efficient_sdp_enabled(), sdpa.math_sdp_enabled()))
+
+    sdpa.enable_cudnn_sdp(on)
+    try:
+        with (
+            target().model.layers[0].self_attn.register_forward_pre_hook(look),
+            ThreadPoolExecutor(2) as pool,
+        ):
+            list(pool.map(lambda _: decoder.generate(PROMPTS[:2], max_new_tokens=3), range(2)))
+        assert seen == {(False, True, True)} and sdpa.cudnn_sdp_enabled() == on
+    finally:
+        sdpa.enable_cudnn_sdp(before)

@@ -3,12 +3,13 @@
 import copy
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 
 from batchspec import Request
 from batchspec.cache import pages
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
-from tests.decoding.support import assert_stock, every_mode, forwards, make
+from tests.decoding.support import assert_stock, every_layout, every_mode, forwards, make
 from tests.decoding.test_costs import LONG, TOKEN_BYTES, fed
 from tests.decoding.test_engine import SHARING, STEM, drain
 
@@ -126,3 +127,26 @@ def test_finding_a_prefix_compares_few_pages_however_many_there_are(monkeypatch)
     monkeypatch.setattr(pages, "common_length", lambda *pair: compared.append(1) or original(*pair))
     page, length = pool.match(pool.root, (*text[:20], 0))
     assert (page.keys, length, len(compared)) == (tuple(text), 20, 2)
+
+
+@every_layout
+@pytest.mark.parametrize("common", [3, 20, 64])
+def test_an_overflow_late_in_one_prompt_does_not_reach_a_row_that_is_its_start(layout, common):
+    model, start = copy.deepcopy(target()), [token for token in STEM if token != 61][:common]
+    model.model.embed_tokens.weight.data[61] = torch.nan
+    results = assert_stock(
+        make(model, None, layout=layout), [[*start, 61, 8], start, [*start, 9]], max_new_tokens=4
+    )
+    assert [set(answer) == {0} for answer in tokens(results)] == [True, False, False]
+
+
+@pytest.mark.eager
+def test_the_pool_grows_for_prefixes_that_rows_come_back_to_and_for_no_others():
+    def pages_and_hits(rows):
+        decoder = make(drafter=None, batch_size=2)
+        decoder.generate(rows, max_new_tokens=1)
+        return decoder.stats.peak_kv_bytes // PAGE_BYTES, decoder.stats.num_cached_prompt_tokens
+
+    texts = prompts([65] * 120)
+    assert pages_and_hits(texts[:40]) == pages_and_hits(texts) == (2 * 4 + 16, 0)
+    assert pages_and_hits(texts[:40] * 4)[1] >= 2 * 40 * 64

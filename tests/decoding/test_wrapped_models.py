@@ -63,8 +63,39 @@ def test_the_hook_on_a_peft_model():
     model, inputs = adapted(), left_padded(PROMPTS[:2]) | {"max_new_tokens": 6}
     decoder = make(model)
     assert torch.equal(model.generate(**inputs, custom_generate=decoder), model.generate(**inputs))
-    with pytest.raises(ValueError, match="adapter_names"):
-        model.generate(**inputs, custom_generate=decoder, adapter_names=["default", "other"])
+
+
+@pytest.mark.parametrize(
+    ("more", "message"), [({}, "adapter_names"), ({"num_beams": 1, "seed": "x"}, "seed|adapter")]
+)
+def test_a_refusal_takes_off_the_hooks_that_peft_put_on_for_the_call(more, message):
+    model, inputs = adapted(), left_padded(PROMPTS[:2]) | {"max_new_tokens": 6}
+    decoder, before = make(model), model.generate(**inputs)
+    with pytest.raises((ValueError, TypeError), match=message):
+        model.generate(**inputs, **more, custom_generate=decoder, adapter_names=["__base__", "other"])
+    assert torch.equal(model.generate(**inputs), before)
+    assert torch.equal(model.generate(**inputs, custom_generate=decoder), before)
+
+
+@pytest.mark.parametrize("role", ["target", "draft", "refused"])
+@pytest.mark.parametrize("place", ["", "model.layers.1"])
+def test_a_hook_that_finishes_the_model_and_removes_itself(role, place):
+    """As compressed-tensors unpacks its weights in the first forward."""
+    model = build().train()
+    part = model.get_submodule(place)
+    weight = model.model.layers[1].mlp.up_proj._parameters.pop("weight")
+
+    def unpack(module, args):
+        module.get_submodule("mlp.up_proj" if place else "model.layers.1.mlp.up_proj").weight = weight
+        handle.remove()
+
+    handle = part.register_forward_pre_hook(unpack)
+    if role == "refused":
+        with pytest.raises(UnsupportedModelError), torch.autocast("cpu"):
+            make(model, layout="ragged")
+    else:
+        assert_stock(make(model) if role == "target" else make(drafter=model), model=target())
+    assert oracle(model, PROMPTS[:2], max_new_tokens=12) == answers()[:2] and model.training
 
 
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])

@@ -119,7 +119,7 @@ class RaggedCache(KVCache):
             parent, keys = self._page_key(row, index, most)
             source, length = self._pool.match(parent, keys)
             if length < SIZE and self._pool.recall(keys):
-                self._missed += pages_for(most) - index
+                self._missed += pages_for(self._full_length(row)) - index
             if index * SIZE + length < max(cached + 1, _WORTH_SHARING):
                 return
             if length == SIZE:
