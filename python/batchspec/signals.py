@@ -33,8 +33,8 @@ class Held:
     def __exit__(self, *exception: object) -> None:
         self._holding = False  # should a signal cut the rest short, this object passes all later ones on
         for number, handler in self._handlers.items():
-            if signal.getsignal(number) is self:  # unless a callback has set its own
-                signal.signal(number, handler)
+            if (current := signal.signal(number, handler)) is not self:  # a callback has set its own
+                signal.signal(number, current)
         self._deliver()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:

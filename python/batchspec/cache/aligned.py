@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.base import KVCache
-from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch, Inputs, LeftPadded, Span, resolve
+from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch, Inputs, LeftPadded, resolve
 from batchspec.cache.buckets import power_of_two
 from batchspec.cache.memory import Heads
 from batchspec.cache.rectangle import Rectangle, Window
@@ -70,7 +70,7 @@ class AlignedCache(KVCache):
     def decode(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Batch:
         for row in rows if self._lead(rows) else ():
             self._cached[row] = len(row.tokens) - 2
-        feeds = {row: self._feed(row, draft) for row, draft in zip(rows, drafts, strict=True)}
+        feeds = dict(zip(rows, self._feeds(rows, drafts), strict=True))
         num_drafts = max(map(len, drafts)) if every_position else 0
         return self._batch(feeds, num_drafts + 1, num_drafts)
 
@@ -140,9 +140,10 @@ class AlignedCache(KVCache):
                 # Filler repeats the last token and position: another token could be NaN, or past the context.
                 grid[0, slot] = feed + feed[-1:] * (room - len(feed))
                 grid[1, slot] = np.minimum(np.arange(room), len(feed) - 1) + cached
-                spans[row] = Span(row, cached, len(feed), slot * room)
+                spans[row] = cached, len(feed), slot * room
                 self._cached[row] = cached + len(feed)
-        order = [spans[row].offset // room for row in feeds] + [0] * (size - len(feeds))
+        grid[0][grid[0] >= self.model.vocab_size] = 0  # which only a draft model can meet
+        order = [spans[row][2] // room for row in feeds] + [0] * (size - len(feeds))
         plan = np.concatenate([grid.ravel(), starts, order, [end]], dtype=np.int64)
 
         def unpack(plan: Tensor, draft: Tensor) -> Inputs:
@@ -162,8 +163,10 @@ class AlignedCache(KVCache):
 
         shape = (size, room, width, num_drafts, len(window.columns)) if fixed else None
         scored = (len(feeds) if width else 0, width)
-        ordered = [spans[row] for row in feeds]
-        return Batch(ordered, plan, unpack, scored, size * width, shape, self.memory.addresses, fixed)
+        extents = np.array([spans[row] for row in feeds]).T
+        return Batch(
+            [*feeds], extents, plan, unpack, scored, size * width, shape, self.memory.addresses, fixed
+        )
 
     def _arrange(self, rows: list[Row], room: int, is_decode: bool) -> tuple[Window, bool]:
         """The window, and whether it is one of the few that padded forwards use."""

@@ -1,11 +1,12 @@
 """What all caches share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from batchspec.cache.batch import Batch
@@ -66,6 +67,13 @@ class KVCache(ABC):
         past a row's draft are arbitrary.
         """
 
+    def advance(self, rows: Sequence[Row], drafts: np.ndarray) -> Batch:
+        """`decode` for the last position, where each row lacks only the last token of its draft.
+
+        `drafts` is `[2, rows]`: where each begins and ends.
+        """
+        return self.decode(rows, list(map(range, *drafts.tolist())), every_position=False)
+
     @abstractmethod
     def extend(self, counts: Mapping[Row, int]) -> Batch:
         """Feeds each row so many tokens of its backlog, and scores them all."""
@@ -99,20 +107,23 @@ class KVCache(ABC):
     def num_cached(self, row: Row) -> int:
         return self._cached.get(row, 0)
 
-    def timing_prefill(self, rows: Sequence[Row]) -> AbstractContextManager[None]:
-        """Counts the time inside as prefill, if the rows have prompts to read."""
-        return self.meter.stage("prefill") if self.is_behind(rows) else nullcontext()
+    def lengths(self, rows: Iterable[Row]) -> list[int]:
+        """`num_cached` of each row."""
+        return list(map(self._cached.get, rows, repeat(0)))
 
     def limit(self, rows: Sequence[Row], counts: list[int]) -> list[int]:
         """The counts of draft tokens, cut to what one forward of these rows can take."""
-        room = (self.model.max_length - 1 - len(row.tokens) for row in rows)
-        return [max(0, min(pair)) for pair in zip(counts, room, strict=True)]
+        end = self.model.max_length - 1
+        return [
+            count if count <= (room := end - len(row.tokens)) else max(0, room)
+            for row, count in zip(rows, counts, strict=True)
+        ]
 
     def roll_back(self, rows: Sequence[Row]) -> None:
         """Forgets the rejected drafts. What is left equals a row's tokens, since the accepted drafts do."""
-        for row in rows:
-            if row in self._cached:
-                self._cached[row] = min(self._cached[row], len(row.tokens) - 1)
+        for row, cached in zip(rows, self.lengths(rows), strict=True):
+            if cached >= (length := len(row.tokens)):
+                self._cached[row] = length - 1
 
     def reserve(self, rows: Sequence[Row], spare_tokens: int = 0) -> None:
         """Learns which rows are live, and to how many tokens the cache may grow beyond their needs."""
@@ -133,16 +144,18 @@ class KVCache(ABC):
         """The tokens before the row's last that are still to be fed."""
         return max(0, len(row.tokens) - 1 - self._cached.get(row, 0))
 
-    def _feed(self, row: Row, draft: range) -> list[int]:
-        """The row's uncached tokens and then its draft's, which are named by their place: see `resolve`."""
-        if (fed := self._cached.get(row, 0) - len(row.tokens)) >= 0:
-            return [*range(~(draft.start + fed), ~draft.stop, -1)]
-        return [*self._next_tokens(row, -fed), *range(~draft.start, ~draft.stop, -1)]
+    def _feeds(self, rows: Sequence[Row], drafts: list[range]) -> list[list[int]]:
+        """Each row's uncached tokens and then its draft's, which are named by their place: see `resolve`."""
+        return [
+            [*range(~(draft.start + fed), ~draft.stop, -1)]
+            if (fed := cached - len(row.tokens)) >= 0
+            else [*row.tokens[cached:], *range(~draft.start, ~draft.stop, -1)]
+            for row, cached, draft in zip(rows, self.lengths(rows), drafts, strict=True)
+        ]
 
     def _next_tokens(self, row: Row, count: int) -> list[int]:
-        """The row's first uncached tokens, with 0 for any that a draft model's vocabulary lacks."""
-        first, size = self.num_cached(row), self.model.vocab_size
-        return [token if token < size else 0 for token in row.tokens[first : first + count]]
+        first = self.num_cached(row)
+        return row.tokens[first : first + count]
 
     def _full_length(self, row: Row) -> int:
         return min(row.max_length, self.model.max_length) - 1

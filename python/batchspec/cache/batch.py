@@ -1,7 +1,6 @@
 """One forward: the `Batch` that the host plans, and the `Inputs` that the device makes of it."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,9 +58,9 @@ class Span(NamedTuple):
     offset: int  # of the first, among all the tokens of the forward
 
 
-@dataclass(frozen=True)
-class Batch:
-    spans: list[Span]
+class Batch(NamedTuple):
+    rows: Sequence[Row]
+    extents: np.ndarray  # [3, rows]: the other fields of their spans
     plan: np.ndarray  # int64: all that the device must be told
     unpack: Callable[[Tensor, Tensor], Inputs]  # from the plan on the device, and the flat draft
     scored: tuple[int, int]  # the rows, and the positions of each, whose logits are wanted
@@ -69,6 +68,10 @@ class Batch:
     shape: Hashable = None  # equal for padded batches that differ only in `plan`; None for the others
     addresses: Hashable = None  # of the memory that `unpack` points into
     is_decode: bool = False  # it is padded, and no row brings more than `MAX_DECODE_TOKENS`
+
+    @property
+    def spans(self) -> list[Span]:
+        return list(map(Span, self.rows, *self.extents.tolist()))
 
 
 def resolve(ids: Tensor, draft: Tensor, vocab_size: int) -> Tensor:

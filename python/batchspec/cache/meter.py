@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 
 import torch
@@ -29,6 +29,10 @@ class Meter:
         self._mark((*self._open, name))
         yield
         self._mark(self._open[:-1])
+
+    def prefill(self, counts: bool) -> AbstractContextManager[None]:
+        """The stage of prefill, if the work inside counts as that."""
+        return self.stage("prefill") if counts else nullcontext()
 
     def end_round(self) -> dict[Stages, float]:
         """Credits each interval to its innermost stage, and returns the round's seconds by nested stage."""

@@ -35,18 +35,18 @@ class Shape(NamedTuple):
         return Shape(size, self.logits, rows, max(_NARROWEST, power_of_two(self.pages)), size)
 
     def pack(
-        self, ids: list[int], logits_indices: list[int], spans: np.ndarray, pages: np.ndarray
+        self, ids: np.ndarray, logits_indices: np.ndarray, extents: np.ndarray, pages: np.ndarray
     ) -> np.ndarray:
-        """The plan. `spans` is `[3, R]`: each row's offset in `ids`, its new tokens and its cached ones."""
-        first = 2 * self.tokens + self.logits
+        """The plan, from a batch's `extents` and its rows' pages."""
+        (positions, lengths, offsets), count, first = extents, len(ids), 2 * self.tokens + self.logits
         plan = np.zeros(first + self.rows * (3 + self.pages), dtype=np.int64)
         table = plan[first:].reshape(self.rows, -1)
-        table[len(pages) :, 0] = len(ids)
-        table[: len(pages), :3] = spans.T
+        table[len(pages) :, 0] = count
+        table[: len(pages), :3] = extents[::-1].T
         table[: len(pages), 3 : 3 + pages.shape[1]] = pages
-        plan[: len(ids)] = ids
-        plan[self.tokens :][: len(ids)] = np.arange(len(ids)) + (spans[2] - spans[0]).repeat(spans[1])
-        plan[2 * self.tokens :][: len(logits_indices)] = logits_indices
+        plan[:count] = ids
+        plan[self.tokens : self.tokens + count] = np.arange(count) + (positions - offsets).repeat(lengths)
+        plan[2 * self.tokens : 2 * self.tokens + len(logits_indices)] = logits_indices
         return plan
 
     def unpack(

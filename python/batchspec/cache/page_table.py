@@ -1,6 +1,7 @@
 """Each row's pages, as a list and in the table of numbers that attention reads."""
 
 from collections.abc import Iterable
+from itertools import repeat
 
 import numpy as np
 
@@ -41,6 +42,10 @@ class PageTable:
         self._numbers[slot : slot + 1] = 0
         return self.pages.pop(row)
 
+    def counts(self, rows: Iterable[Row]) -> list[int]:
+        """How many pages each row has."""
+        return list(map(len, map(self.pages.get, rows, repeat(()))))
+
     def numbers(self, rows: Iterable[Row], width: int) -> np.ndarray:
         """`[rows, width]`, for rows that have a page."""
-        return self._numbers[[self._slots[row] for row in rows], :width]
+        return self._numbers[:, :width].take(list(map(self._slots.__getitem__, rows)), axis=0)

@@ -4,13 +4,12 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
-from operator import add
+from itertools import chain
 
 import numpy as np
 
 from batchspec.cache.base import KVCache
-from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch, Span
+from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch
 from batchspec.cache.buckets import power_of_two
 from batchspec.cache.demand import Demand
 from batchspec.cache.memory import Heads
@@ -59,32 +58,44 @@ class RaggedCache(KVCache):
         return batch
 
     def decode(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Batch:
-        feeds = {row: self._feed(row, draft) for row, draft in zip(rows, drafts, strict=True)}
-        return self.batch(feeds, [len(draft) + 1 if every_position else 1 for draft in drafts])
+        wanted = np.array([*map(len, drafts)]) + 1 if every_position else np.ones(len(rows), dtype=np.int64)
+        return self._batch(rows, *_flat(self._feeds(rows, drafts)), wanted)
+
+    def advance(self, rows: Sequence[Row], drafts: np.ndarray) -> Batch:
+        ones = np.ones(len(rows), dtype=np.int64)
+        return self._batch(rows, -drafts[1], ones, ones)
 
     def extend(self, counts: Mapping[Row, int]) -> Batch:
         return self.batch({row: self._next_tokens(row, n) for row, n in counts.items()}, [*counts.values()])
 
     def batch(self, feeds: dict[Row, list[int]], wanted: Sequence[int] = ()) -> Batch:
         """One forward that appends the feeds, and scores the last `wanted[i]` tokens of each."""
-        counts, starts = list(map(len, feeds.values())), [self._cached.get(row, 0) for row in feeds]
-        lengths, offsets = dict(zip(feeds, map(add, starts, counts), strict=True)), [0, *accumulate(counts)]
-        self._allocate(lengths)
-        self._cached |= lengths
-        width, ends = max(wanted, default=0), zip(offsets[1:], wanted, strict=False)
-        indices = [end - (n - j if j < n else 1) for end, n in ends for j in range(width)]
-        indices = indices or [offsets[-1] - 1]  # something to check a graph by
-        pages = self._table.numbers(feeds, pages_for(max(lengths.values())))
+        return self._batch([*feeds], *_flat([*feeds.values()]), np.array(wanted, dtype=np.int64))
 
-        shape = Shape(offsets[-1], len(indices), len(feeds), pages.shape[1], max(counts))
+    def _batch(self, rows: Sequence[Row], ids: np.ndarray, counts: np.ndarray, wanted: np.ndarray) -> Batch:
+        """`batch` of flat feeds. The device may be waiting, so the rows get no loop in Python."""
+        starts, ends = np.array(self.lengths(rows)), counts.cumsum()
+        lengths = (starts + counts).tolist()
+        self._allocate(rows, lengths)
+        self._cached.update(zip(rows, lengths, strict=True))
+        pages = self._table.numbers(rows, pages_for(max(lengths)))
+        ids[ids >= self.model.vocab_size] = 0  # which only a draft model can meet
+
+        width = max(wanted.tolist(), default=0)
+        indices = ends - 1 if width else ends[-1:] - 1  # without logits, something to check a graph by
+        if width > 1:
+            indices = np.minimum((ends - wanted)[:, None] + np.arange(width), indices[:, None]).ravel()
+
+        shape = Shape(len(ids), len(indices), len(rows), pages.shape[1], max(counts.tolist()))
         is_decode = bool(self.bucket) and shape.longest <= MAX_DECODE_TOKENS
-        padded = is_decode or (self.pads_prompts and not wanted)
+        padded = is_decode or (self.pads_prompts and not width)
         used = (0, 0) if padded else (shape.tokens, self._pool.total)  # constants stay out of Dynamo's guards
         if self.bucket and padded:
             shape = shape.for_decode(self.bucket) if is_decode else shape.for_prefill()
         return Batch(
-            list(map(Span, feeds, starts, counts, offsets)),
-            shape.pack([*chain(*feeds.values())], indices, np.array([offsets[:-1], counts, starts]), pages),
+            rows,
+            extents := np.array([starts, counts, ends - counts]),
+            shape.pack(ids, indices, extents, pages),
             functools.partial(shape.unpack, self.model.vocab_size, self.memory.tensors, used, is_decode),
             (len(wanted), width),
             shape.logits,
@@ -94,9 +105,13 @@ class RaggedCache(KVCache):
         )
 
     def roll_back(self, rows: Sequence[Row]) -> None:
+        """Also lets other rows find a prompt, and each page of an answer as it fills."""
         super().roll_back(rows)
-        for row in rows:
-            if _is_worth_sharing(self._inserted.get(row, 0), self.num_cached(row)):
+        for row, cached in zip(rows, self.lengths(rows), strict=True):
+            inserted = self._inserted.get(row, 0)
+            if inserted // SIZE < cached // SIZE or (
+                inserted < row.num_prompt_tokens - 1 and _is_worth_sharing(inserted, cached)
+            ):
                 self._insert_prefix(row)
 
     def release(self, row: Row) -> None:
@@ -130,14 +145,15 @@ class RaggedCache(KVCache):
                 self._inserted[row] = (index + 1) * SIZE
             else:  # the row will write to this page. If the source is evicted for it, they are one.
                 self._pool.release(self._pool.use(source))  # as recently used
-                self._allocate({row: index * SIZE + length})
+                self._allocate([row], [index * SIZE + length])
                 for tensor in self.memory.tensors if pages[index].number != source.number else ():
                     tensor[pages[index].number, :, :length] = tensor[source.number, :, :length]
             self._cached[row] = index * SIZE + length
             self.num_shared_tokens += self._cached[row] - cached
 
     def is_behind(self, rows: Sequence[Row]) -> bool:
-        return sum(map(self._backlog, rows)) > len(rows)
+        lacking = (len(row.tokens) - 1 - cached for row, cached in zip(rows, self.lengths(rows), strict=True))
+        return sum(lacking) > len(rows)
 
     def _next_chunk(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> dict[Row, int]:
         """How many tokens each row prefills next. Empty once the rest can join the forward of `decode`."""
@@ -182,12 +198,12 @@ class RaggedCache(KVCache):
         parent = self._table.of(row)[index - 1] if index else self._pool.root
         return parent, prefix_keys(row, index * SIZE, min((index + 1) * SIZE, end))
 
-    def _allocate(self, lengths: dict[Row, int]) -> None:
+    def _allocate(self, rows: Sequence[Row], lengths: list[int]) -> None:
         """Gives the rows the pages that these lengths need."""
         lacking = [
             (row, index)
-            for row, length in lengths.items()
-            if length > SIZE * (held := len(self._table.of(row)))
+            for row, length, held in zip(rows, lengths, self._table.counts(rows), strict=True)
+            if length > SIZE * held
             for index in range(held, pages_for(length))
         ]
         if (short := len(lacking) - len(self._pool.free)) > 0:
@@ -224,6 +240,11 @@ class RaggedCache(KVCache):
 
     def _pages_needed(self, rows: Sequence[Row]) -> int:
         return self._demand.pages(rows, lambda row: (self._full_length(row), self._shares(row)))
+
+
+def _flat(feeds: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """All the ids, and how many each feed has."""
+    return np.array([*chain(*feeds)], dtype=np.int64), np.array([*map(len, feeds)], dtype=np.int64)
 
 
 def _is_worth_sharing(length: int, longer: int) -> bool:

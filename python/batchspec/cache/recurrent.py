@@ -6,7 +6,7 @@ A row has one state, which no draft ever changes, and a short journal of what it
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -138,8 +138,7 @@ class RecurrentCache(KVCache):
             return batch.unpack(plan[:first], draft)._replace(states=States(layers, unbounded, table[:, -1]))
 
         whole = np.concatenate([batch.plan, plan.ravel()])
-        return replace(
-            batch,
+        return batch._replace(
             plan=whole,
             unpack=unpack,
             shape=shape,

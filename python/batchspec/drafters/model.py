@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from batchspec import signals
+from batchspec.cache.batch import Batch
 from batchspec.cache.meter import Meter
 from batchspec.drafters.proposer import DraftCost, Proposer
 from batchspec.model.facts import ModelFacts
@@ -49,17 +50,33 @@ class ModelProposer(Proposer):
 
     def propose(self, rows: list[Sequence], counts: list[int]) -> Draft:
         """Runs a step for each token. They stay on the device, and the host never waits for them."""
-        room = self._cache.model.max_length - 1
-        able = [i for i, row in enumerate(rows) if counts[i] and len(row.tokens) < room]
-        limits = self._cache.limit([rows[i] for i in able], [counts[i] for i in able])
-        allowed, width = dict(zip(able, limits, strict=True)), max(limits, default=0)
-        tokens = torch.full((len(rows) * width,), -1)
+        cache, end = self._cache, self._cache.model.max_length - 1
+        able = [i for i, row in enumerate(rows) if counts[i] and len(row.tokens) < end]
+        limits = np.zeros(len(rows), dtype=np.int64)
+        limits[able] = cache.limit([rows[i] for i in able], [counts[i] for i in able])
+        width, shortest, fed = int(limits.max()), 0, -1  # `fed` is the last step that ran
+        tokens = torch.from_numpy(np.full(len(rows) * width, -1))
         for ahead in range(width):
-            members = [i for i in able if allowed[i] > ahead]
-            drafts = [range(i * width, i * width + ahead) for i in members]
-            tokens = self._draft_one([rows[i] for i in members], drafts, tokens)
-        drafted = tokens[: len(rows) * width].view(len(rows), width)
-        return Draft(drafted, [allowed.get(i, 0) for i in range(len(rows))])
+            if ahead >= shortest:  # some rows have had their count
+                members = np.flatnonzero(limits > ahead)
+                going, starts, shortest = (
+                    [rows[i] for i in members.tolist()],
+                    members * width,
+                    limits[members].min(),
+                )
+            drafts = np.array([starts, starts + ahead])  # where each row's tokens so far begin and end
+            if known := self._sampler.foregone(going, ahead):
+                places, values = upload(torch.from_numpy(np.array([drafts[1], known])), tokens.device)
+                tokens = tokens.scatter(0, places, values)
+                continue
+            if ahead and fed == ahead - 1:
+                tokens = self._guess(cache.advance(going, drafts), going, drafts, tokens)
+            else:
+                with cache.meter.prefill(self._prefill(going)):
+                    batch = cache.decode(going, list(map(range, *drafts.tolist())), every_position=False)
+                    tokens = self._guess(batch, going, drafts, tokens)
+            fed = ahead
+        return Draft(tokens[: len(rows) * width].view(len(rows), width), limits.tolist())
 
     def observe(self, rows: list[Sequence], accepted: list[int]) -> None:
         self._cache.roll_back(rows)
@@ -67,31 +84,28 @@ class ModelProposer(Proposer):
     def backlog(self, row: Sequence) -> int:
         return len(row.tokens) - self._cache.num_cached(row)
 
-    def _draft_one(self, rows: list[Sequence], drafts: list[range], tokens: Tensor) -> Tensor:
-        """The flat draft with one more token for each of these rows, whose earlier ones lie at `drafts`."""
-        cache, executor, ahead = self._cache, self._runner.executor, len(drafts[0])
-        if known := self._sampler.foregone(rows, ahead):
-            places, values = upload(torch.tensor([[draft.stop for draft in drafts], known]), tokens.device)
-            return tokens.scatter(0, places, values)
-        with cache.timing_prefill(rows):
-            while cache.is_behind(rows) and (batch := cache.prefill(rows, {})):
+    def _prefill(self, rows: list[Sequence]) -> bool:
+        """Reads the rows' backlogs. Returns whether it left a part of them to the next forward."""
+        with self._cache.meter.prefill(behind := self._cache.is_behind(rows)):
+            while behind and (batch := self._cache.prefill(rows, {})):
                 self._runner.run(batch)
                 signals.deliver()
-        with cache.timing_prefill(rows):
-            step = self._runner.step(batch := cache.decode(rows, drafts, every_position=False))
-            tail = self._storing(self._sampler.guess(rows, ahead, batch.num_logits), drafts, batch.num_logits)
-            if tail.key is None:  # a grammar must hear it now. The forward can still be replayed.
-                return executor.run(tail, executor.run(step, tokens)[0], tokens)[0]
-            return executor.run(step.then(tail), tokens)[0]
+                behind = self._cache.is_behind(rows)
+        return behind and self._cache.is_behind(rows)
 
-    def _storing(self, guess: Step, drafts: list[range], size: int) -> Step:
-        """A step from logits and the flat draft to that draft with one more token in each of these rows."""
-        padding = [0] * (size - len(drafts))  # which stores the first row's token again
-        sources = [*range(len(drafts)), *padding]
-        plan = np.concatenate([sources, [drafts[i].stop for i in sources], guess.plan], dtype=np.int64)
+    def _guess(self, batch: Batch, rows: list[Sequence], drafts: np.ndarray, tokens: Tensor) -> Tensor:
+        """Runs a batch, and returns the flat draft with one more token for each of its rows."""
+        size, executor, (starts, ends) = batch.num_logits, self._runner.executor, drafts
+        guess = self._sampler.guess(rows, int(ends[0] - starts[0]), size)
+        sources = np.arange(size)
+        sources[len(rows) :] = 0  # padding stores the first row's token again
 
-        def function(plan: Tensor, logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        def store(plan: Tensor, logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
             (guessed,) = guess.function(plan[2 * size :].to(logits.device), logits[:, : self._vocab_size])
             return (tokens.scatter(0, plan[size : 2 * size], guessed.to(plan.device)[plan[:size]]),)
 
-        return Step(self._runner.name, guess.key, function, plan)
+        step = self._runner.step(batch)
+        tail = Step(step.name, guess.key, store, np.concatenate([sources, ends[sources], guess.plan]))
+        if tail.key is None:  # a grammar must hear it now. The forward can still be replayed.
+            return executor.run(tail, executor.run(step, tokens)[0], tokens)[0]
+        return executor.run(step.then(tail), tokens)[0]

@@ -75,12 +75,11 @@ class Loop:
 
     def _verify(self, rows: list[Sequence], draft: Draft) -> tuple[Tensor, Draft]:
         """The target's logits, and the draft as far as it may be accepted."""
-        with self.cache.timing_prefill(rows):
-            while self.cache.is_behind(rows) and (
-                batch := self.cache.prefill(rows, self.proposer.shareable(rows))
-            ):
+        with self.meter.prefill(behind := self.cache.is_behind(rows)):
+            while behind and (batch := self.cache.prefill(rows, self.proposer.shareable(rows))):
                 self._prefill(batch)
-        with self.cache.timing_prefill(rows):
+                behind = self.cache.is_behind(rows)
+        with self.meter.prefill(behind and self.cache.is_behind(rows)):
             batch = self.cache.decode(rows, draft.places)
             self.proposer.read(batch, output := self.target.run(batch, draft.tokens))
         if any(draft.counts) and not self.cache.isolates_drafts:

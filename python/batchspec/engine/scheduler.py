@@ -83,6 +83,9 @@ class ExSpec(Scheduler):
         self._waited: dict[Sequence, int] = {}
 
     def pick(self) -> list[Sequence]:
+        if len(self.live) <= self._batch_size:
+            self._waited = dict.fromkeys(self.live, 0)
+            return list(self.live)
         waited = {row: self._waited.get(row, 1) for row in self.live}
         overdue = sorted((row for row in waited if waited[row] > self.PATIENCE), key=lambda row: -waited[row])
         # After the overdue come the rows of the last round, which are already side by side in the cache.

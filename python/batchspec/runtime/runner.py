@@ -31,7 +31,7 @@ class Runner:
 
     def step(self, batch: Batch) -> Step:
         """The forward as a step whose one input is the flat draft."""
-        media = _media_in(batch) if self.reads_media else []
+        media = _media_in(batch) if self.reads_media and any(row.media for row in batch.rows) else []
 
         def function(plan: Tensor, draft: Tensor) -> tuple[Tensor, ...]:
             inputs = batch.unpack(plan, draft)

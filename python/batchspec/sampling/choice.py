@@ -1,5 +1,6 @@
 """The device's part of sampling: from logits to one token for each position, in bounded memory."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -30,6 +31,13 @@ class Rule(NamedTuple):
         return cls(row.warpers, row.seed, len(row.tokens) - row.num_prompt_tokens + ahead)
 
 
+def rules_of(rows: list[Sequence], ahead: int = 0) -> list[Rule]:
+    """Each row's rule; or none if all rows are greedy, which comes to the same."""
+    if [row for row in rows if row.seed is not None or row.warpers.steps]:
+        return [Rule.of(row, ahead) for row in rows]
+    return []
+
+
 def replayable(rules: list[Rule]) -> bool:
     """Whether no row needs a warper of transformers' own, whose shapes depend on the rows that ask for it."""
     return not any(stage.stock for rule in rules for stage in rule.warpers.steps)
@@ -40,6 +48,15 @@ def choice(rules: list[Rule], size: int, width: int, backend: str, exact: bool) 
 
     A token is -1 where all are banned, or a sampled row has a NaN. Rows past the rules are padding.
     """
+    return _choice(rules, size, width, backend, exact) if rules else _greedy(size, width, backend, exact)
+
+
+@functools.lru_cache(maxsize=256)
+def _greedy(size: int, width: int, backend: str, exact: bool) -> Step:
+    return _choice([], size, width, backend, exact)
+
+
+def _choice(rules: list[Rule], size: int, width: int, backend: str, exact: bool) -> Step:
     warping, count = Warping([rule.warpers for rule in rules], size, width), size * width
     plan = np.zeros((2 + len(warping.stages), size, width), dtype=np.int64)  # keys, sampled or not, values
     sampled = [rule.seed is not None for rule in rules]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchspec.runtime.step import Executor, Step
 from batchspec.sampling import logprobs
-from batchspec.sampling.choice import Rule, checked, choice, chunks, draw, mask, replayable
+from batchspec.sampling.choice import Rule, checked, choice, chunks, draw, mask, replayable, rules_of
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
 from batchspec.sampling.warpers import warp
@@ -40,7 +40,7 @@ class Sampler:
                 lambda _, logits: (self._guess_in_grammar(rows, ahead, logits.view(size, width, -1)),),
                 np.zeros(0, dtype=np.int64),
             )
-        step = choice([Rule.of(row, ahead) for row in rows], size, width, self.backend, exact=False)
+        step = choice(rules_of(rows, ahead), size, width, self.backend, exact=False)
         return step._replace(function=lambda plan, logits: (step.function(plan, logits)[0].clamp_(min=0),))
 
     def foregone(self, rows: list[Sequence], ahead: int) -> list[int] | None:
@@ -57,14 +57,16 @@ class Sampler:
         """Extends the rows from `[B, K + 1, V]` logits, and returns how many draft tokens each accepted."""
         stepwise = {i: row for i, row in enumerate(rows) if row.processors or row.trace is not None}
         others = {i: row for i, row in enumerate(rows) if i not in stepwise}
-        accepted = self._commit_at_once(others, logits, draft) if others else {}
+        accepted = self._commit_at_once(others, rules_of(rows), logits, draft) if others else {}
         accepted |= self._commit_stepwise(stepwise, logits, draft) if stepwise else {}
-        return [accepted[i] for i in range(len(rows))]
+        return list(map(accepted.__getitem__, range(len(rows))))
 
-    def _commit_at_once(self, rows: dict[int, Sequence], logits: Tensor, draft: Draft) -> dict[int, int]:
+    def _commit_at_once(
+        self, rows: dict[int, Sequence], rules: list[Rule], logits: Tensor, draft: Draft
+    ) -> dict[int, int]:
         """Commits with one step and one download. Under a grammar the draft is already on the host."""
         count, width = len(draft.counts), max(draft.counts) + 1
-        rules = [Rule.of(rows[i]) if i in rows else Rule() for i in range(count)]
+        rules = [rule if i in rows else Rule() for i, rule in enumerate(rules)]
         size = self.executor.rows(count) if replayable(rules) else count
         step, top = choice(rules, size, width, self.backend, self.exact), _most_logprobs(rows)
         bits = []
@@ -95,10 +97,10 @@ class Sampler:
 
         key = None if step.key is None else (step.key, top)
         result = self.executor.run(Step("sampler", key, function, step.plan), logits, draft.tokens, *bits)[0]
-        host, accepted = np.array(result.tolist()), {}
+        host, accepted = result.tolist(), {}
         for i, row in rows.items():
-            (length, *ids), scored = host[i, : width + 1].tolist(), host[i, width + 1 :].reshape(width, -1)
-            before, j = len(row.tokens), 0
+            length, ids, before, j = host[i][0], host[i][1:], len(row.tokens), 0
+            scored = [None] * width if top is None else np.array(ids[width:]).reshape(width, -1)
             while _append(row, ids[j], scored[j]) and row.settle() and j < length:
                 j += 1
             accepted[i] = min(len(row.tokens) - before, length)
@@ -176,12 +178,13 @@ def _most_logprobs(rows: dict[int, Sequence]) -> int | None:
     return max((row.num_top_logprobs for row in rows.values() if row.logprobs is not None), default=None)
 
 
-def _append(row: Sequence, token: int, scored: np.ndarray) -> bool:
+def _append(row: Sequence, token: int, scored: np.ndarray | None) -> bool:
     """Gives the row its token, or fails it if that is -1. Returns whether it got one."""
     if token < 0:
         row.fail((row.constraint and row.constraint.failure(row.tokens)) or NO_TOKEN)
         return False
-    logprobs.record(row, scored)
+    if scored is not None:
+        logprobs.record(row, scored)
     row.append(token)
     return True
 
