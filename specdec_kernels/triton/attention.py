@@ -1,8 +1,8 @@
 """Ragged attention in two launches: sums over fixed splits of each row's keys, then their merge.
 
 A program of the first owns one KV head of one row, a block of that row's (new token, query head of the group)
-pairs, and some of its splits. It reads cached keys from the pages and new keys from the arguments. The second
-launch, in `merge.py`, writes the pages and the output.
+pairs, and some of its splits, as `schedule.py` shares them out. It reads cached keys from the pages and new
+keys from the arguments. The second launch, in `merge.py`, writes the pages and the output.
 
 A token's bits depend on its own row alone. Splits and key tiles start at multiples of their size, one loop
 body serves them all, a tile or split that a token cannot see leaves its sums untouched, splits are merged in
@@ -17,59 +17,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec_kernels.triton.merge import LOG2_E, NO_PEAK, SCAN, finish_attention, merge_scales, merge_totals
+from specdec_kernels.triton.merge import LOG2_E, NO_PEAK, finish_attention, merge_scales, merge_totals
 from specdec_kernels.triton.products import Tile, aligned, architecture, dot, narrow, steps
+from specdec_kernels.triton.schedule import locate, measure
 
 SPLIT = 256  # keys
-_MOST_SCRATCH = 64 << 20  # bytes that may hold each split's sums apart
+_SPARE_BYTES = 64 << 20  # of scratch, for the sums of splits that are kept apart
 _PROGRAMS_PER_PROCESSOR = 4
 _STRIDES = [f"{tensor}_{axis}_stride" for tensor in ("query", "key", "value") for axis in ("token", "head")]
-
-
-@triton.jit
-def _blocks(
-    table: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    start: tl.tensor,
-    GROUP: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> tl.tensor:
-    """The number of blocks in each of the rows from `start` on."""
-    each = start + tl.arange(0, SCAN)
-    return tl.cdiv(tl.load(table + each.to(tl.int64) * width + 1, each < rows, 0) * GROUP, PAIRS)
-
-
-@triton.jit
-def _count_blocks(
-    table: tl.tensor, rows: tl.tensor, width: tl.tensor, GROUP: tl.constexpr, PAIRS: tl.constexpr
-) -> tl.tensor:
-    blocks, start = 0, 0
-    while start < rows:
-        blocks += tl.sum(_blocks(table, rows, width, start, GROUP, PAIRS))
-        start += SCAN
-    return blocks
-
-
-@triton.jit
-def _locate(
-    table: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    index: tl.tensor,
-    GROUP: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The row that block `index` belongs to, and its place in that row."""
-    row, before, blocks, start = 0, 0, 0, 0
-    while blocks <= index:
-        own = _blocks(table, rows, width, start, GROUP, PAIRS)
-        passed = blocks + tl.cumsum(own, 0) <= index
-        row += tl.sum(passed.to(tl.int32))
-        before += tl.sum(tl.where(passed, own, 0))
-        blocks += tl.sum(own)
-        start += SCAN
-    return row, index - before
 
 
 @triton.jit
@@ -154,7 +109,7 @@ def _keep(
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "rows", "width", "window", "apart", *_STRIDES],
+    do_not_specialize=["tokens", "rows", "width", "window", "spare", *_STRIDES],
     do_not_specialize_on_alignment=["table"],
 )
 def _attention_kernel(
@@ -164,13 +119,14 @@ def _attention_kernel(
     key_pages: tl.tensor,
     value_pages: tl.tensor,
     table: tl.tensor,
-    totals: tl.tensor,  # [splits if apart else 1, T, Hq, PADDED_DV]: the weighted sums of values
+    totals: tl.tensor,  # [T + spare, Hq, PADDED_DV]: the weighted sums of values
     scales: tl.tensor,  # the same with 2 for the last size: the peak score, and the sum of weights
+    places: tl.tensor,  # [rows, 2], for the second launch: a row's first split kept apart, and its first slot
     tokens: tl.int32,
     rows: tl.int32,
     width: tl.int32,
     window: tl.int32,
-    apart: tl.int32,  # whether each split's sums are kept for the second launch, or merged here
+    spare: tl.int32,
     scale: tl.float32,
     softcap: tl.tensor,
     query_token_stride: tl.int64,  # strides count in UNITs, which tells the compiler how wide a load may be
@@ -193,21 +149,32 @@ def _attention_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = query.dtype.element_ty
-    # The blocks that the table really has share out the grid, so that padding costs a lone row no programs.
+    # The work that the table really has shares out the grid, so neither padding nor short rows cost a long
+    # row its programs.
     index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    blocks = _count_blocks(table, rows, width, GROUP, PAIRS)
-    parts = tl.where(apart != 0, tl.num_programs(0) // HEADS // tl.maximum(blocks, 1), 1)
-    if index >= blocks * parts:
+    batch = table, rows, width, window
+    leading, all_blocks, all_apart = measure(batch, spare, GROUP, PAIRS, SPLIT)
+    load = tl.maximum(tl.cdiv(all_apart, tl.maximum(tl.num_programs(0) // HEADS - all_blocks, 1)), 1)
+    if index >= all_blocks + all_apart // load:
         return
-    row, block = _locate(table, rows, width, index % blocks, GROUP, PAIRS)
+    row, index, spare_slot = locate(batch, index, leading, load, GROUP, PAIRS, SPLIT)
+    if row >= rows:
+        return
     entry = table + row.to(tl.int64) * width
     first, new, cached = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
-    low = (tl.cdiv(new * GROUP, PAIRS) - 1 - block) * PAIRS  # later tokens have more work, so start first
+    first_apart = tl.maximum(cached - window + 1, 0) // SPLIT + leading
+    spare_slot += tokens
+    if (index == 0) & (head == 0):
+        tl.store(places + row * 2, first_apart)
+        tl.store(places + row * 2 + 1, spare_slot)
+    blocks = tl.cdiv(new * GROUP, PAIRS)
+    part, parts = index // blocks, 1 + tl.maximum(tl.cdiv(cached + new, SPLIT) - first_apart, 0) // load
+    low = (blocks - 1 - index % blocks) * PAIRS  # later tokens have more work, so start first
     earliest, latest = cached + low // GROUP, cached + tl.minimum((low + PAIRS - 1) // GROUP, new - 1)
     row_end = cached + new
     block_stop = latest + 1 if CAUSAL else row_end
     first_split = tl.maximum(earliest - window + 1, 0) // SPLIT
-    split = first_split + index // blocks
+    split = tl.where(part == 0, first_split, tl.maximum(first_split, first_apart - 1) + part)
     if split * SPLIT >= block_stop:
         return
 
@@ -272,13 +239,14 @@ def _attention_kernel(
         if suspect:
             alone = earliest
         else:
-            place = tl.where(apart != 0, split, 0).to(tl.int64) * tokens + first + (lowest - cached)
-            place = (place * HEADS + head) * GROUP
+            slot_apart = spare_slot + (split - first_apart) * (row_end - cached)
+            place = tl.where(split < first_apart, tl.load(entry), slot_apart) + (lowest - cached)
+            place = (place.to(tl.int64) * HEADS + head) * GROUP
             vector = (local // GROUP * (HEADS * GROUP) + local % GROUP).to(tl.int32)
             own_totals, own_scales = totals + place * PADDED_DV, scales + place * 2
-            merges = (apart == 0) & (split > first_split)
+            merges = (first_split < split) & (split < first_apart)
             _keep(own_totals + vector * PADDED_DV, own_scales + vector * 2, owned, merges, peak, mass, total)
-            split += tl.where(highest == latest, parts, 0)
+            split += tl.where(highest == latest, tl.where(split + 1 < first_apart, 1, parts), 0)
             alone = tl.where(highest == latest, -1, alone + 1)
 
 
@@ -331,17 +299,18 @@ def attend(
     # Both bound the blocks of any table.
     programs = min(rows * -(-most_new_tokens * group // tile.rows), tokens * group // tile.rows + rows)
     splits = -(-(width - 3) * page_size // SPLIT)
-    # A call with thousands of tokens fills the GPU as it is, however few its splits.
-    apart = splits > 1 and max(splits, 8) * tokens * query_heads * padded_value_dim * 4 <= _MOST_SCRATCH
-    if apart:
-        enough = _PROGRAMS_PER_PROCESSOR * _processors(query.device) // heads
-        programs = max(programs, min(programs * splits, enough))
+    slots = _SPARE_BYTES // (query_heads * padded_value_dim * 4)
+    # A row with a great many new tokens fills the GPU as it is, however few its splits.
+    spare = min(max(splits - 1, 0) * tokens, slots) if 8 * min(most_new_tokens, tokens) <= slots else 0
+    if spare:
+        enough = -(-_PROGRAMS_PER_PROCESSOR * _processors(query.device) // heads)
+        programs += min(programs * (splits - 1), enough)
     totals, scales = (
-        query.new_empty((splits if apart else 1, tokens, query_heads, size), dtype=torch.float32)
+        query.new_empty((tokens + spare, query_heads, size), dtype=torch.float32)
         for size in (padded_value_dim, 2)
     )
-    shared = key, value, key_pages, value_pages, table.contiguous(), totals, scales
-    counts = tokens, rows, width, min(window or 1 << 30, 1 << 30), int(apart)
+    shared = key, value, key_pages, value_pages, table.contiguous(), totals, scales, table.new_empty(rows, 2)
+    counts = tokens, rows, width, min(window or 1 << 30, 1 << 30)
     sizes = unit, heads, group, page_size, SPLIT, causal, dim, value_dim, padded_dim, padded_value_dim
     # Four elements to a thread. The interpreter's time goes by programs, and no bit depends on this.
     vectors = 32 if architecture(query.device) == "interpreter" else max(512 // padded_value_dim, 1)
@@ -351,12 +320,13 @@ def attend(
         options["maxnreg"] = 255  # left to choose, the assembler spills to fit more programs on a processor
     with torch.cuda.device_of(query):
         _attention_kernel[(max(programs, 1) * heads,)](
-            *(query, *shared, *counts, scale, softcap or None, *strides, *sizes, tile.rows, tile.step),
+            *(query, *shared, *counts, spare, scale, softcap or None, *strides),
+            *(*sizes, tile.rows, tile.step),
             num_warps=tile.warps,
             num_stages=tile.stages,
             **options,
         )
         finish_attention[(triton.cdiv(tokens * query_heads, vectors),)](
-            out, sinks, *shared, *counts, *strides[2:], *sizes, vectors, num_warps=4, **options
+            out, sinks, *shared, *counts, spare > 0, *strides[2:], *sizes, vectors, num_warps=4, **options
         )
     return out

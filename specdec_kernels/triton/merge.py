@@ -78,6 +78,7 @@ def finish_attention(
     table: tl.tensor,
     totals: tl.tensor,
     scales: tl.tensor,
+    places: tl.tensor,
     tokens: tl.int32,
     rows: tl.int32,
     width: tl.int32,
@@ -109,17 +110,22 @@ def finish_attention(
 
     place, vectors = vector, tokens.to(tl.int64) * (HEADS * GROUP)
     if APART:
-        split = tl.maximum(position - window + 1, 0) // SPLIT
-        further = tl.where(owned, (position if CAUSAL else cached + new - 1) // SPLIT - split, 0)
-        place += split * vectors
+        first_apart = tl.load(places + row * 2, owned, 0)
+        spare_slot = tl.load(places + row * 2 + 1, owned, 0)
+        # Splits count from the first that is kept apart. The leading ones, already merged, are all -1.
+        split = tl.maximum(tl.maximum(position - window + 1, 0) // SPLIT - first_apart, -1)
+        last = (position if CAUSAL else cached + new - 1) // SPLIT - first_apart
+        further, stride = tl.where(owned, tl.maximum(last - split, 0), 0), new * (HEADS * GROUP)
+        spare_place = (spare_slot + split * new + position - cached) * (HEADS * GROUP) + query_head
+        place = tl.where(split < 0, vector, spare_place)
     peak, mass, total = _sums(totals, scales, place, owned, PADDED_DV)
     if APART:
         for turn in steps(0, tl.cdiv(tl.max(further), _AHEAD)):
             done = turn * _AHEAD
             later = ()
             for ahead in tl.static_range(1, _AHEAD + 1):
-                exists = done + ahead <= further
-                later += (_sums(totals, scales, place + (done + ahead) * vectors, exists, PADDED_DV),)  # type: ignore
+                at, exists = spare_place + (done + ahead) * stride, done + ahead <= further
+                later += (_sums(totals, scales, at, exists, PADDED_DV),)  # type: ignore
             tl.debug_barrier()  # or the assembler puts each load off until it is needed, to save registers
             for ahead in tl.static_range(_AHEAD):
                 peak, mass, fade, later_fade = merge_scales(peak, mass, later[ahead][0], later[ahead][1])

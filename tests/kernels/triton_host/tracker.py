@@ -72,13 +72,12 @@ class Accesses:
     def __init__(self, name, tensors):
         self.name = name
         self.bytes_loaded = self.bytes_stored = 0
-        self.storing_programs = set()
         self._runs = _runs(tensors)
         self._log = []  # addresses, bytes at each, whether stored, program, interval between barriers
-        self._program = self._interval = 0
+        self.program = self._interval = 0
 
     def next_program(self):
-        self._program += 1
+        self.program += 1
         self.barrier()
 
     def barrier(self):
@@ -98,9 +97,8 @@ class Accesses:
         if (addresses % size).any():
             raise Violation(f"{self.name}: misaligned {kind}")
         self.bytes_stored += store * size * addresses.size
-        self.storing_programs |= {self._program} if store else set()
         self.bytes_loaded += (not store) * size * addresses.size
-        self._log.append((addresses, size, store, self._program, self._interval))
+        self._log.append((addresses, size, store, self.program, self._interval))
 
     def finish(self):
         log, self._log, self._runs = self._log, [], None
@@ -121,7 +119,8 @@ class Accesses:
         if race.any():
             raise Violation(f"{self.name}: race without a barrier at {cell[1:][race][0]:#x}")
         shared = cell[1:][same & (program[1:] != program[:-1])]
-        clash = shared[np.isin(shared, cell[store == 1])]
+        stored = cell[store == 1]  # in order, so it can be searched
+        clash = shared[np.searchsorted(stored, shared, "right") > np.searchsorted(stored, shared)]
         if clash.size:
             raise Violation(f"{self.name}: programs overlap at {clash[0]:#x}")
 
