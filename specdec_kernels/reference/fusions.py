@@ -1,6 +1,6 @@
-"""Norm, rotary and gate as separate ops. Each result is contiguous.
+"""The fused steps of a layer as separate ops. Each result is contiguous.
 
-Backends round at the same places. They differ in a norm's order of summation and an activation's last bit.
+Backends round at the same places. They differ in the order of summation and in an activation's last bit.
 """
 
 import torch
@@ -19,6 +19,15 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, weighting: str) -> Tenso
 
 
 @torch.no_grad()
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, epsilon: float, weighting: str
+) -> tuple[Tensor, Tensor]:
+    """`x` and `residual` are `[A, B, D]`."""
+    total = (residual + x).contiguous()
+    return total, rms_norm(total, weight, epsilon, weighting)
+
+
+@torch.no_grad()
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """From `[B, H, T, D]` to `[B, T, H, D]`."""
     half = cos.shape[2] // 2
@@ -32,8 +41,33 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     return rotate(query), rotate(key)
 
 
+def norm_rotary(
+    query: Tensor,
+    key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    epsilon: float,
+    weighting: str,
+) -> tuple[Tensor, Tensor]:
+    query = rms_norm(query, query_weight, epsilon, weighting)
+    key = rms_norm(key, key_weight, epsilon, weighting)
+    return rotary(query, key, cos, sin)
+
+
 @torch.no_grad()
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """`gate` and `up` are `[A, N]`."""
     opened = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
     return (opened * up).contiguous()
+
+
+@torch.no_grad()
+def qkv_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
+    """`x` is `[A, K]`."""
+    return [functional.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+
+def is_qkv_faster(rows: int, weights: list[Tensor]) -> bool:
+    return False

@@ -1,5 +1,6 @@
-"""The linear op. One program sums an output from its first term to its last, so no row affects another."""
+"""Matrix products. One program sums an output from its first term to its last, so no row affects another."""
 
+import itertools
 import math
 
 import torch
@@ -16,15 +17,17 @@ _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the wei
 _MULTIPROCESSORS = 132
 _NARROW_TILES = Tile(64, 64, 128, 4, 6), Tile(128, 64, 128, 8, 4), Tile(256, 64, 64, 8, 4)
 _WIDE_TILES = Tile(64, 128, 128, 4, 4), Tile(128, 128, 64, 8, 5), Tile(128, 128, 64, 4, 3)
+_MOST_QKV_ROWS = 128
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _linear_kernel(
+@triton.jit
+def _product(
+    program: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    rows: tl.int64,
+    rows: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     STRIDE_N: tl.constexpr,
@@ -33,8 +36,9 @@ def _linear_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """One tile of the output."""
     per_band: tl.constexpr = _BAND * ((N + COLUMNS - 1) // COLUMNS)
-    band, place = tl.program_id(0) // per_band, tl.program_id(0) % per_band
+    band, place = program // per_band, program % per_band
     height = tl.minimum(tl.cdiv(rows, ROWS).to(tl.int32) - band * _BAND, _BAND)
     row = (band * _BAND + place % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (place // height).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
@@ -64,13 +68,58 @@ def _linear_kernel(
     tl.store(out + row[:, None] * N + column[None, :], result, has_row & has_column)
 
 
-def _tile(rows: int, weight: Tensor) -> Tile:
-    """The width, and so the instruction, follows from the weight alone. More rows only repeat it."""
+@triton.jit(do_not_specialize=["rows"])
+def _linear_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int64,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    STRIDE_N: tl.constexpr,
+    STRIDE_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    _product(tl.program_id(0), x, weight, bias, out, rows, N, K, STRIDE_N, STRIDE_K, ROWS, COLUMNS, STEP)
+
+
+@triton.jit(do_not_specialize=["rows", "first_key", "first_value"])
+def _qkv_kernel(
+    x: tl.tensor,
+    weights: tl.tuple,  # each of three: for the query, the key and the value
+    biases: tl.tuple,
+    outputs: tl.tuple,
+    rows: tl.int64,
+    first_key: tl.int32,  # the first program of that product
+    first_value: tl.int32,
+    QUERY: tl.constexpr,  # its columns
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    if program < first_key:
+        _product(program, x, weights[0], biases[0], outputs[0], rows, QUERY, K, K, 1, ROWS, COLUMNS, STEP)
+    elif program < first_value:
+        program -= first_key
+        _product(program, x, weights[1], biases[1], outputs[1], rows, KEY, K, K, 1, ROWS, COLUMNS, STEP)
+    else:
+        program -= first_value
+        _product(program, x, weights[2], biases[2], outputs[2], rows, VALUE, K, K, 1, ROWS, COLUMNS, STEP)
+
+
+def _tile(rows: int, columns: int, weight: Tensor) -> Tile:
+    """The width, and so the instruction, follows from the weights alone. More rows only repeat it."""
     if weight.dtype == torch.float32:
         return Tile(32, 64, 16, warps=4, stages=3)
     if architecture(weight.device) != "cuda:90":
         return Tile(64, 64, 64, warps=4, stages=3)
-    columns = weight.shape[0]
     tiles = _WIDE_TILES if columns >= 8192 else _NARROW_TILES
     for tile in tiles:
         if rows <= tiles[0].rows or _programs(rows, columns, tile) <= _MULTIPROCESSORS:
@@ -86,7 +135,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, (columns, terms) = math.prod(x.shape[:-1]), weight.shape
     out = x.new_empty((*x.shape[:-1], columns))
     if rows and columns:
-        tile = _tile(rows, weight)
+        tile = _tile(rows, columns, weight)
         with torch.cuda.device_of(x):
             _linear_kernel[(_programs(rows, columns, tile),)](
                 *(aligned(x), weight, bias, out, rows, columns, terms, *weight.stride()),
@@ -101,3 +150,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def is_faster(rows: int, weight: Tensor) -> bool:
     """Never: on an H200 it beats cuBLAS by a tenth at best, and takes twice as long to launch."""
     return False
+
+
+def qkv_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
+    (rows, terms), sizes = x.shape, [len(weight) for weight in weights]
+    outputs, tile = [x.new_empty((rows, size)) for size in sizes], _tile(rows, sum(sizes), weights[0])
+    *firsts, programs = itertools.accumulate(_programs(rows, size, tile) for size in sizes)
+    with torch.cuda.device_of(x):
+        _qkv_kernel[(programs,)](
+            *(aligned(x), tuple(weights), tuple(biases), tuple(outputs), rows, *firsts),
+            *(*sizes, terms, tile.rows, tile.columns, tile.step),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=False,
+        )
+    return outputs
+
+
+def is_qkv_faster(rows: int, weights: list[Tensor]) -> bool:
+    """Where a wide product was timed as fast as cuBLAS's, and the narrow ones find processors left idle."""
+    first, columns = weights[0], sum(map(len, weights))
+    if architecture(first.device) != "cuda:90" or first.dtype == torch.float32 or rows > _MOST_QKV_ROWS:
+        return False
+    wide_loads = first.shape[1] % 16 == 0 and not any(weight.data_ptr() % 16 for weight in weights)
+    return wide_loads and _programs(rows, columns, _tile(rows, columns, first)) <= _MULTIPROCESSORS

@@ -22,7 +22,12 @@ _CHECKS = {
         sampling_suite.check_top_p_cuts_a_tie_at_its_low_ids,
         sampling_suite.check_rows_that_are_not_truncated,
     ),
-    "fusions": (fusions_suite.check_rotary_has_the_bits_of_separate_ops,),
+    "fusions": (
+        fusions_suite.check_rotary_has_the_bits_of_separate_ops,
+        fusions_suite.check_a_sum_is_rounded_before_its_norm,
+        fusions_suite.check_heads_are_normed_and_rounded_before_they_turn,
+        fusions_suite.check_three_products,
+    ),
 }
 
 

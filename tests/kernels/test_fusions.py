@@ -1,4 +1,4 @@
-"""The suite of norm, rotary and gate on each backend, and their registration with torch."""
+"""The suite of the fused steps on each backend, and their registration with torch."""
 
 import pytest
 import torch
@@ -28,6 +28,9 @@ def test_registration(backend, device):
     for op, arguments in [
         (ops.rms_norm, (x, angles[0, 0], 1e-6, "wide")),
         (ops.rotary, (x, x[:, :2], angles, angles)),
+        (ops.add_rms_norm, (x, x, angles[0, 0], 1e-6, "wide")),
+        (ops.norm_rotary, (x, x[:, :2], angles, angles, angles[0, 0], angles[0, 1], 1e-6, "wide")),
+        (ops.qkv_linear, (x, [angles[0], angles[0, :1], angles[0, :2]], [None, x[0, 0, 0, :1], None])),
         (ops.gated, (x, x, "silu")),
     ]:
         torch.library.opcheck(

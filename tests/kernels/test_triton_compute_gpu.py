@@ -1,4 +1,4 @@
-"""What only a GPU can show of the Triton attention and linear kernels: graphs and real sizes."""
+"""What only a GPU can show of the Triton kernels that compute: graphs and real sizes."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from specdec_kernels import RaggedBatch, backends, linear, ragged_attention
+from specdec_kernels.ops import fusions
 
 pytestmark = pytest.mark.gpu
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -52,6 +53,29 @@ def test_a_graph_of_attention_follows_its_table():
         assert torch.equal(out, eager)
         torch.testing.assert_close(out, expected, rtol=2**-6, atol=2**-6)
         assert all(map(torch.equal, (key_pages, value_pages), expected_pages))
+
+
+@pytest.mark.parametrize("rows", [1, 40, 128])
+def test_a_graph_of_the_fused_steps_follows_its_input(rows):
+    """At the sizes of Qwen3-8B, from a layer's residual add to its rotated queries and keys."""
+    shapes = [(1, rows, 4096)] * 3 + [(4096,), (128,), (1, rows, 128), (6144, 4096)]
+    x, other, residual, weight, head_weight, angles, matrix = random(torch.bfloat16, *shapes)
+    weights = list((matrix / 64).split([4096, 1024, 1024]))
+
+    def steps(x, backend):
+        total, normed = fusions.add_rms_norm(x, residual, weight, 1e-6, "rounded", backend)
+        *products, value = fusions.qkv_linear(normed, weights, [None] * 3, backend)
+        heads = [each.view(1, rows, -1, 128).transpose(1, 2) for each in products]
+        norms = head_weight, head_weight, 1e-6, "rounded"
+        return total, value, *fusions.norm_rotary(*heads, angles.cos(), angles.sin(), *norms, backend)
+
+    expected = steps(other, "triton")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = steps(x, "triton")
+    x.copy_(other)
+    graph.replay()
+    assert all(map(torch.equal, outputs, expected))
+    torch.testing.assert_close(outputs, steps(other, "reference"), rtol=2**-4, atol=2**-3)
 
 
 def test_a_graph_of_linear_follows_its_input():
@@ -109,10 +133,24 @@ def test_a_row_of_16000_is_the_same_whichever_launch_merges_its_splits(window):
         inputs = [tensor[-new:] for tensor in packed]
         return ragged_attention(*inputs, key_pages, value_pages, batch, backend, window=window)
 
-    prefill = attend(512, "triton")  # too many tokens to keep each split's sums apart
+    prefill = attend(512, "triton")  # too many tokens to keep many splits' sums apart
     torch.testing.assert_close(prefill[-6:], attend(6, "reference"), rtol=2**-6, atol=2**-9)
     for new in (1, 6):
         assert torch.equal(attend(new, "triton"), prefill[-new:])
+
+
+@pytest.mark.parametrize(("rows", "others"), [(8, 600), (32, 600), (64, 600), (64, 4000)])
+def test_a_row_of_16000_is_the_same_among_shorter_rows(rows, others):
+    *packed, key_pages, value_pages = attention_inputs(torch.bfloat16, 5 * rows, 250 + 63 * rows, 32, 8, 128)
+    pages = [range(250), *(range(250 + 63 * row, 313 + 63 * row) for row in range(rows - 1))]
+
+    def attend(count, backend):
+        batch = RaggedBatch.plan([15_995] + [others] * (count - 1), [5] * count, pages[:count], "cuda")
+        return ragged_attention(*(x[: 5 * count] for x in packed), key_pages, value_pages, batch, backend)
+
+    together = attend(rows, "triton")
+    assert torch.equal(together[:5], attend(1, "triton"))
+    torch.testing.assert_close(together, attend(rows, "reference"), rtol=2**-6, atol=2**-8)
 
 
 @each_dtype

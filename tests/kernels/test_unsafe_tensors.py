@@ -37,6 +37,18 @@ def calls():
             lambda *args: fusions.rotary(*args, "reference"),
             floats(*[(1, 2, 3, 4)] * 2, *[(1, 3, 4)] * 2),
         ),
+        "add_rms_norm": (
+            lambda *args: fusions.add_rms_norm(*args, 0.0, "wide", "reference"),
+            floats((2, 4), (2, 4), (4,)),
+        ),
+        "norm_rotary": (
+            lambda *args: fusions.norm_rotary(*args, 0.0, "wide", "reference"),
+            floats(*[(1, 2, 3, 4)] * 2, *[(1, 3, 4)] * 2, (4,), (4,)),
+        ),
+        "qkv_linear": (
+            lambda x, bias, *weights: fusions.qkv_linear(x, list(weights), [None, bias, None], "reference"),
+            floats((2, 4), (3,), *[(3, 4)] * 3),
+        ),
         "gated": (lambda *args: fusions.gated(*args, "silu", "reference"), floats((2, 4), (2, 4))),
         "ragged_attention": (
             attention,

@@ -1,28 +1,44 @@
 """Gives the norms, rotary embeddings and gated activations of a module copy one launch each.
 
 A part is replaced only if it has the code, or gives the bits, of what the kernel computes. A call with
-tensors that the kernel does not take goes to the part's own code.
+tensors that the kernel does not take goes to the part's own code. `residuals` and `qk_norms` then join norms
+to their neighbours.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import FunctionType, MethodType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
+from batchspec import hf_private
 from batchspec.model.changes import hooks
 from batchspec.model.rewrite.clone import with_globals
+from batchspec.model.rewrite.fused_norm import FusedNorm, Kernels
 from batchspec.model.rewrite.norms import code_of
+from batchspec.model.rewrite.qk_norms import Deferred, defer_qk_norms
+from batchspec.model.rewrite.residuals import fuse_residuals
 from specdec_kernels.backends import is_before_ampere, load, select
 from specdec_kernels.ops import fusions
-from specdec_kernels.ops.linear import DTYPES
 
 _ROTARY = "apply_rotary_pos_emb"
+# Each kind of norm, with the name of its epsilon and its weighting.
+_NORMS = (
+    (LlamaRMSNorm, "variance_epsilon", "rounded"),
+    (Olmo2RMSNorm, "variance_epsilon", "wide"),
+    (Gemma2RMSNorm, "eps", "offset"),
+)
+
+Rotary = Callable[..., tuple[Tensor, Tensor]]
 
 
 def has_fused_kernels(backend: str, device: torch.device) -> bool:
+    """Whether `fuse` has kernels for the device. "auto" does not settle for their references."""
     if backend != "auto":
         return backend in ("reference", "triton")
     recent = device.type == "cuda" and not is_before_ampere(device)
@@ -30,81 +46,84 @@ def has_fused_kernels(backend: str, device: torch.device) -> bool:
 
 
 def fuse(copy: nn.Module, backend: str, device: torch.device) -> list[nn.Module]:
-    """Returns the attention layers and feed-forward blocks that it knew."""
-    kernels, blocks = _Kernels(backend, device.type), []
-    rotating = functools.cache(kernels.with_rotary)
+    """Puts the kernels into the copy, and returns the attention layers and feed-forward blocks that it knew.
+
+    A hook that is added to the copy afterwards may read any layer's input or output.
+    """
+    kernels = Kernels(backend, device.type)
+    attentions: list[nn.Module] = []
+    feed_forwards: list[nn.Module] = []
+    rotating = functools.cache(functools.partial(_with_rotary, kernels))
     for module in copy.modules():
         if "forward" in vars(module):
             continue
         if norm := _as_norm(module):
-            module.forward = functools.partial(kernels.norm, module, *norm)
+            module.forward = FusedNorm(module, *norm, kernels)
         elif activation := _gate_of(module):
-            module.forward = functools.partial(kernels.feed_forward, module, activation)
-            blocks.append(module)
+            module.forward = functools.partial(_feed_forward, kernels, module, activation)
+            feed_forwards.append(module)
         elif forward := rotating(type(module).forward):
             module.forward = MethodType(forward, module)
-            blocks.append(module)
-    return blocks
+            attentions.append(module)
+    # The caller's hooks could write to a tensor between two fused steps, even in ways that leave no trace.
+    if all(map(hf_private.is_idle_hook, hooks(copy))):
+        fuse_residuals(copy)
+        for attention in attentions:
+            defer_qk_norms(attention)
+    return attentions + feed_forwards
 
 
-class _Kernels:
-    def __init__(self, backend: str, device_type: str) -> None:
-        self._backend, self._device_type = backend, device_type
-
-    def _take(self, *tensors: Any) -> bool:
-        if not all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors):
-            return False
-        (dtype, device), *others = {(tensor.dtype, tensor.device) for tensor in tensors}
-        return not others and dtype in DTYPES and device.type == self._device_type
-
-    def norm(self, module: nn.Module, epsilon: float, weighting: str, *args: Any, **kwargs: Any) -> Any:
-        weight: Any = module._parameters["weight"]
-        if len(args) == 1 and self._take(args[0], weight) and args[0].shape[-1:] == weight.shape:
-            return fusions.rms_norm(args[0], weight, epsilon, weighting, self._backend)
+def _feed_forward(
+    kernels: Kernels, module: LlamaMLP, activation: str, *args: Tensor, **kwargs: object
+) -> Tensor:
+    if len(args) != 1:
         return type(module).forward(module, *args, **kwargs)
-
-    def feed_forward(self, module: Any, activation: str, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1:
-            return type(module).forward(module, *args, **kwargs)
-        gate, up = module.gate_proj(*args), module.up_proj(*args)
-        if self._take(gate, up) and gate.shape == up.shape:
-            return module.down_proj(fusions.gated(gate, up, activation, self._backend))
-        return module.down_proj(module.act_fn(gate) * up)
-
-    def with_rotary(self, forward: Any) -> FunctionType | None:
-        """A copy of a function in which the global name of the rotary embedding means the kernel."""
-        body = forward
-        while isinstance(body, FunctionType) and (inner := getattr(body, "__wrapped__", None)):
-            if not any(cell.cell_contents is inner for cell in body.__closure__ or ()):
-                return None  # its decorator holds it where a copy cannot take its place
-            body = inner
-        if not isinstance(body, FunctionType) or _ROTARY not in body.__code__.co_names:
-            return None
-        if not _rotates(own := body.__globals__.get(_ROTARY), 16):
-            return None
-        return with_globals(forward, {_ROTARY: functools.partial(self._rotary, own, _rotates(own, 8))})
-
-    def _rotary(self, own: Any, partly: bool, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 4 and not kwargs and self._take(*args) and fusions.rotary_fits(*args):
-            query, key, cos, sin = args
-            if partly or cos.shape[2] == query.shape[3]:
-                return fusions.rotary(query, key, cos, sin, self._backend)
-        return own(*args, **kwargs)
+    gate, up = module.gate_proj(*args), module.up_proj(*args)
+    if kernels.take(gate, up) and gate.shape == up.shape:
+        return module.down_proj(fusions.gated(gate, up, activation, kernels.backend))
+    return module.down_proj(module.act_fn(gate) * up)
 
 
-@functools.cache
-def _known() -> tuple[list[tuple[type, str, str]], type]:
-    """Each kind of norm with the name of its epsilon and its weighting, and the gated feed-forward block."""
-    from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
-    from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
-    from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
+def _with_rotary(kernels: Kernels, forward: Callable[..., object]) -> FunctionType | None:
+    """A copy of a function in which the global name of the rotary embedding means the kernel."""
+    body = forward
+    while isinstance(body, FunctionType) and (inner := getattr(body, "__wrapped__", None)):
+        if not any(cell.cell_contents is inner for cell in body.__closure__ or ()):
+            return None  # its decorator holds it where a copy cannot take its place
+        body = inner
+    if not isinstance(body, FunctionType) or _ROTARY not in body.__code__.co_names:
+        return None
+    own = body.__globals__.get(_ROTARY)
+    if own is None or not _rotates(own, 16):
+        return None
+    return with_globals(forward, {_ROTARY: _FusedRotary(kernels, own, _rotates(own, 8))})
 
-    norms = [
-        (LlamaRMSNorm, "variance_epsilon", "rounded"),
-        (Olmo2RMSNorm, "variance_epsilon", "wide"),
-        (Gemma2RMSNorm, "eps", "offset"),
-    ]
-    return norms, LlamaMLP
+
+@dataclass(frozen=True)
+class _FusedRotary:
+    """Stands in for a model's own rotary function."""
+
+    kernels: Kernels
+    own: Rotary
+    partly: bool  # whether that also rotates just the start of each head
+
+    def __call__(self, *args: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
+        if len(args) != 4 or kwargs:
+            return self.own(*args, **kwargs)
+        query, key, cos, sin = args
+        if isinstance(query, Deferred) and isinstance(key, Deferred) and query.is_pending and key.is_pending:
+            inputs, norm = (query.norm_input(), key.norm_input(), cos, sin), query.call.norm
+            if self._takes(*inputs):
+                norms = norm.weight, key.call.norm.weight, norm.epsilon, norm.weighting
+                return fusions.norm_rotary(*inputs, *norms, self.kernels.backend)
+        query, key = (x.computed() if isinstance(x, Deferred) else x for x in (query, key))
+        if self._takes(query, key, cos, sin):
+            return fusions.rotary(query, key, cos, sin, self.kernels.backend)
+        return self.own(query, key, cos, sin)
+
+    def _takes(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
+        fits = self.kernels.take(query, key, cos, sin) and fusions.rotary_fits(query, key, cos, sin)
+        return fits and (self.partly or cos.shape[2] == query.shape[3])
 
 
 def _has_code_of(module: nn.Module, kind: type) -> bool:
@@ -113,8 +132,9 @@ def _has_code_of(module: nn.Module, kind: type) -> bool:
 
 
 def _as_norm(module: nn.Module) -> tuple[float, str] | None:
+    """The epsilon and the weighting of a module that has the code of a known norm."""
     if module._parameters.get("weight") is not None:
-        for kind, epsilon, weighting in _known()[0]:
+        for kind, epsilon, weighting in _NORMS:
             if _has_code_of(module, kind):
                 return getattr(module, epsilon), weighting
     return None
@@ -122,7 +142,7 @@ def _as_norm(module: nn.Module) -> tuple[float, str] | None:
 
 def _gate_of(module: nn.Module) -> str | None:
     """The kernel's name for the activation of a gated feed-forward block."""
-    if not _has_code_of(module, _known()[1]):
+    if not _has_code_of(module, LlamaMLP):
         return None
     function = module.act_fn
     if not isinstance(function, nn.Module) or hooks(function) or function.state_dict():
@@ -135,7 +155,7 @@ def _gate_of(module: nn.Module) -> str | None:
     return None
 
 
-def _rotates(function: Any, width: int) -> bool:
+def _rotates(function: Rotary, width: int) -> bool:
     """Whether a function gives the kernel's bits, for heads of 16 and angles of this width."""
     generator = torch.Generator().manual_seed(0)
     query, key, cos, sin = (
@@ -145,7 +165,7 @@ def _rotates(function: Any, width: int) -> bool:
     return _gives(fusions.rotary(query, key, cos, sin, "reference"), lambda: function(query, key, cos, sin))
 
 
-def _gives(expected: Any, call: Callable[[], Any]) -> bool:
+def _gives(expected: Sequence[Tensor], call: Callable[[], Sequence[Tensor]]) -> bool:
     try:
         return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(call(), expected, strict=True))
     except Exception:  # a function that was written for other arguments fails in ways of its own

@@ -17,6 +17,7 @@ from batchspec.model.rewrite.linears import use_linear_op
 from batchspec.model.rewrite.masks import leave_masks_unread
 from batchspec.model.rewrite.merged import merge_projections
 from batchspec.model.rewrite.norms import fuse_norms
+from batchspec.model.rewrite.qkv import fuse_qkv
 from batchspec.model.rewrite.state import Mixers
 from batchspec.model.rewrite.taps import Taps
 from batchspec.model.weights.protocol import QuantizedLayer
@@ -69,6 +70,7 @@ def _fusions(copy: nn.Module, how: Rewrite) -> None:
     if how.fused and not (how.keeps_ops or how.compiled):  # the compiler fuses more
         blocks = fuse(copy, how.backend, how.device)
         merge_projections(blocks if how.merged else [])
+        fuse_qkv(blocks, how.backend)
 
 
 def _norms(copy: nn.Module, how: Rewrite) -> None:
