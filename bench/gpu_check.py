@@ -84,7 +84,8 @@ def plan_stages(directory: Path, rehearse: bool, quick: bool) -> dict[str, Stage
     junit, machine = directory / "tests.xml", directory / "environment.json"
     tests = [*python, "pytest", "-q", "-m", "gpu", "--tb=short", "--durations=10", f"--junitxml={junit}"]
     if importlib.util.find_spec("xdist") and not rehearse:
-        tests += ["-n", str(max(1, min(14, (os.cpu_count() or 1) - 2)))]
+        # A worker that has run out takes tests from the others, as some take a hundred times the rest.
+        tests += ["-n", str(max(1, min(14, (os.cpu_count() or 1) - 2))), "--dist", "worksteal"]
     build = {} if rehearse else {"BATCHSPEC_CUDA": "1", "TORCH_CUDA_ARCH_LIST": device_architectures()}
     describe = "import sys, bench.report; bench.report.write(sys.argv[1], {})"
     return {

@@ -57,8 +57,14 @@ def test_pytest_outcomes_are_reported_by_name(tmp_path):
     assert "1 == 2" in results["failed"]["test_x::test_b"]
 
 
+def test_workers_take_tests_from_each_other(tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.gpu_check.device_architectures", lambda: "9.0")
+    assert "--dist worksteal" in " ".join(plan_stages(tmp_path, rehearse=False, quick=False)["tests"].command)
+
+
 def test_every_stage_is_planned_and_every_kernel_is_watched(tmp_path):
     assert list(plan_stages(tmp_path, rehearse=True, quick=False)) == STAGES
     assert {"build", "environment"}.union(*PARTS.values()) == set(STAGES)
-    for kernel in ("specdec", "plan_slots", "move_slots", "move_rows", "accept", "attention", "linear"):
+    realign = "specdec", "plan_slots", "move_slots", "move_rows", "accept"
+    for kernel in (*realign, "attention", "linear", "norm", "rotary", "qkv"):
         assert any(kernel in name for name in kernel_names()), kernel
