@@ -107,4 +107,4 @@ def assert_same_values(actual, expected, device):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.device.type == torch.device(device).type
         assert ours.is_contiguous()
-        torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=0)
+        assert ours.dtype == theirs.dtype and torch.equal(ours.cpu(), theirs), f"{ours} is not {theirs}"

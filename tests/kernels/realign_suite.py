@@ -4,6 +4,8 @@ Each of CHECKS is called as `check(backend, device)`. The defaults are small eno
 `rounds` above 1 adds more and larger cases. The reference always runs on the CPU.
 """
 
+import mmap
+
 import torch
 
 from specdec_kernels import accept, gather_rows, realign, rebuild
@@ -206,7 +208,11 @@ def spread(tensor, dim, device):
     """A copy whose last index along `dim` is over 2**31 elements in. The memory between is never touched."""
     strides = list(tensor.contiguous().stride())
     strides[dim] = (2**31 // (tensor.shape[dim] - 1) // 64 + 64) * 64
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)
+    if device != "cpu":
+        return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)
+    # A sanitizer would take seconds to mark so much memory from the heap.
+    memory = mmap.mmap(-1, (strides[dim] * (tensor.shape[dim] - 1) + tensor.numel()) * tensor.itemsize)
+    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
 
 
 def check_large_offsets(backend, device, rounds=1):

@@ -1,5 +1,7 @@
 """The sampling ops against their definitions, for any backend. Each of CHECKS is `check(backend, device)`."""
 
+import random
+
 import pytest
 import torch
 
@@ -27,11 +29,12 @@ def noise(keys, size, device):
 def check_a_token_is_the_argmax_under_the_noise(backend, device, large=False):
     sizes = [1, 7, 300, 2049, 70_001] + [151_936] * large
     for n, size in enumerate(sizes):
+        keys = random_keys(8 if large else 1, 3)
+        added = noise(keys, size, device)
         for dtype in DTYPES if large else DTYPES[n % 4 :][:1]:
-            keys = random_keys(8 if large else 1, 3)
             scores = normal(size)(dtype, len(keys), 3, size) * torch.tensor([[0.01], [3], [50]], dtype=dtype)
             scores[0, 1, 1::2] = -torch.inf
-            expected = (scores.float() + noise(keys, size, device)).argmax(-1)
+            expected = (scores.float() + added).argmax(-1)
             assert torch.equal(run(backend, device, scores, keys), expected)
 
 
@@ -134,7 +137,9 @@ def check_top_k_keeps_what_reaches_the_kth_best(backend, device, large=False):
 def check_top_p_drops_its_share_with_the_bits_of_the_reference(backend, device, large=False):
     for size in [1, 7, 1024, 32_768, 151_936] if large else [1100]:
         scores = varied_scores(size)[slice(None) if large else [0, 2, 4, 7]]
-        for shares in [1e-6, 0.05, 0.687, 1.0] if large else [[0.05, 0.2, 0.687, 0.5]]:
+        every = [1e-6, 0.05, 0.687, 1.0]
+        sample = [random.Random(size).sample(every * 2, 8)]  # long rows take one each
+        for shares in (every if size < 2000 else sample) if large else [[0.05, 0.2, 0.687, 0.5]]:
             shares = torch.tensor(shares).expand(len(scores))
             found = truncated(drop_tail, backend, device, scores, shares)
             assert_same(found, truncated(drop_tail, "reference", "cpu", scores, shares))

@@ -25,9 +25,13 @@ def test_reference(check):
 
 
 @each_path
-@each(CHECKS)
+@each([check for check in CHECKS if check is not attention_suite.check_registration])
 def test_cpu(check):
     check("cpu", "cpu", large=True)
+
+
+def test_the_cpu_kernel_is_registered():
+    attention_suite.check_registration("cpu", "cpu")
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """The replacements for the paper's functions, against oracles written over Python lists and single rows."""
 
 import inspect
-import subprocess
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -189,8 +188,3 @@ def test_install_replaces_all_or_nothing(checkout, monkeypatch):
     with pytest.raises(ImportError, match="checkout of eBay/spec_dec"):
         compat.install()
     assert first.realign_kv_cache is None
-
-
-def test_transformers_is_not_imported():
-    code = "import sys, specdec_kernels.compat; sys.exit('transformers' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

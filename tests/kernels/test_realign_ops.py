@@ -204,7 +204,7 @@ def test_cpu_moves_touch_no_memory_but_the_rows_that_move():
 
 def test_the_kernels_do_not_import_transformers():
     program = (
-        "import sys, torch, specdec_kernels as kernels\n"
+        "import sys, torch, specdec_kernels as kernels, specdec_kernels.compat\n"
         "kernels.available_backends()\n"
         "kernels.realign([torch.ones(1, 1, 2, 1)], torch.ones(1, 2))\n"
         "assert not {'transformers', 'batchspec'} & set(sys.modules)"

@@ -55,9 +55,12 @@ def preloads(sanitizer):
 
 
 def compile_object(source, directory, *flags):
-    output = directory / f"{source.stem}.o"
+    """Compiles a source, or precompiles a header."""
+    is_header = source.suffix == ".h"
+    language = "c++-header" if is_header else "c++"
+    output = directory / (f"{source.name}.gch" if is_header else f"{source.stem}.o")
     common = ["-std=c++17", "-fPIC", "-Wall", "-Wextra", "-Wno-unknown-pragmas", "-fno-sanitize-recover=all"]
-    run("g++", *common, *flags, f"-I{HERE}", f"-I{CSRC}", "-x", "c++", "-c", source, "-o", output)
+    run("g++", *common, *flags, f"-I{HERE}", f"-I{CSRC}", "-x", language, "-c", source, "-o", output)
     return output
 
 
@@ -74,7 +77,12 @@ def compile_support(directory):
 
 def build_modules(sanitizer, support, faults, directory):
     """The path of the shipped module under None, and of each fault's under its name."""
-    flags = ["-O1", "-g1", *SANITIZERS[sanitizer][1]]
+    flags = ["-O0", *SANITIZERS[sanitizer][1]]  # optimising would take longer than it saves
+    # The standard headers are half of each compilation.
+    headers = "algorithm", "array", "functional", "stdexcept", "string", "vector"
+    (standard := directory / "standard.h").write_text("".join(f"#include <{name}>\n" for name in headers))
+    compile_object(standard, directory, *flags)
+    flags += ["-include", standard]
     sources = sorted((CSRC / "cuda").glob("*.cu"))
     shipped = in_parallel(lambda source: compile_object(source, directory, *flags), sources)
 

@@ -54,7 +54,6 @@ def run_job(module, checks, log, most_blocks):
 
 def main():
     torch.set_num_threads(1)
-    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # its first use imports much
     codes = []
     for job in json.loads(sys.argv[1]):
         process = multiprocessing.get_context("fork").Process(target=run_job, kwargs=job)

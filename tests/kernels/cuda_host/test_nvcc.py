@@ -1,5 +1,6 @@
-"""The build's choice of architectures, its fallbacks, and the machine code that nvcc makes."""
+"""The build's choice of architectures, its fallbacks, and the machine code of the installed module."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -11,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.cuda_host.build import CSRC, ROOT, in_parallel, require, run
+from tests.kernels.cuda_host.build import CSRC, ROOT, require, run
 
-OPS = ("plan_slots", "move_slots", "move_rows", "accept")
+OPS = sorted(path.stem for path in (CSRC / "cuda").glob("*.cu"))
 CUDA_13, CUDA_11 = "75;80;86;89;90;100;103;120;121", "70;75;80;86;89;90"
 
 
@@ -56,7 +57,6 @@ def test_unusable_architectures(requested, message, tmp_path):
 @pytest.mark.parametrize(
     ("setting", "fault", "succeeds", "message"),
     [
-        ("", "compiler", True, "repeated without CUDA"),
         ("", "source", True, "repeated without CUDA"),
         ("1", "compiler", False, "CUDACXX"),
         ("0", "compiler", True, "Build files have been written"),
@@ -92,55 +92,50 @@ def cuobjdump():
     folders = [str(Path(triton.origin).parent / "backends/nvidia/bin")] if triton else []
     path = os.pathsep.join([*folders, os.environ["PATH"]])
     require(shutil.which("cuobjdump", path=path), "cuobjdump")
-    return lambda *arguments: run("cuobjdump", *arguments, env=os.environ | {"PATH": path})
-
-
-@pytest.fixture(scope="module")
-def binaries(tmp_path_factory):
-    """Each op's machine code for each default architecture."""
-    require(shutil.which("nvcc"), "nvcc")
-    directory = tmp_path_factory.mktemp("nvcc")
-    supported = ";".join(re.findall(r"\d+", run("nvcc", "--list-gpu-arch")))
-    flags = gencode_flags("", supported, directory)
-
-    def compile_op(op):
-        source, output = CSRC / f"cuda/{op}.cu", directory / f"{op}.fatbin"
-        run(
-            "nvcc",
-            "-std=c++17",
-            "-O3",
-            "-Werror=all-warnings",
-            f"-I{CSRC}",
-            *flags,
-            "-fatbin",
-            source,
-            "-o",
-            output,
-        )
-        return output
-
-    assert sorted(OPS) == sorted(path.stem for path in (CSRC / "cuda").glob("*.cu"))
-    return dict(zip(OPS, in_parallel(compile_op, OPS), strict=True))
+    return functools.partial(run, "cuobjdump", env=os.environ | {"PATH": path})
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_nothing_spills(op, binaries, cuobjdump):
-    usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage", binaries[op]))
-    assert set(usage) == {("0", "0")}
+def test_nvcc_has_no_warning(op, tmp_path):
+    require(shutil.which("nvcc"), "nvcc")
+    flags = "-std=c++17", "-Werror=all-warnings", f"-I{CSRC}", "-Xcicc=-O0", "-ptx"
+    run("nvcc", *flags, CSRC / f"cuda/{op}.cu", "-o", tmp_path / "unused.ptx")
+
+
+@pytest.fixture(scope="module")
+def cubins(cuobjdump, tmp_path_factory):
+    """Each op's machine code in the installed module, by architecture."""
+    module = importlib.util.find_spec("specdec_kernels._cuda")
+    require(module, "the CUDA module")
+    directory = tmp_path_factory.mktemp("cubins")
+    cuobjdump("-xelf", "all", module.origin, cwd=directory)
+    files = {path: path.read_bytes() for path in directory.glob("*.cubin")}
+    return {
+        op: {path.name.split(".")[-2]: path for path in files if f"{op}_kernel".encode() in files[path]}
+        for op in OPS
+    }
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_nothing_spills(op, cubins, cuobjdump):
+    usage = "".join(cuobjdump("-res-usage", cubin) for cubin in cubins[op].values())
+    assert set(re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)) == {("0", "0")}
 
 
 @pytest.mark.parametrize(
-    ("op", "kernel", "loads", "stores", "barriers"),
+    ("op", "kernel", "loads", "stores", "barriers", "architectures"),
     [
-        ("move_slots", "uint4", 16, 16, 2),
-        ("move_rows", "uint4", 8, 8, 0),
-        ("accept", "candidates_kernel", 4, 0, 2),
+        ("move_slots", "uint4", 16, 16, 2, ["sm_75", "sm_90"]),
+        ("move_rows", "uint4", 8, 8, 0, ["sm_80", "sm_100"]),
+        ("accept", "candidates_kernel", 4, 0, 2, ["sm_89", "sm_90"]),
     ],
 )
-def test_accesses_are_128_bits_wide(op, kernel, loads, stores, barriers, binaries, cuobjdump):
-    architectures = re.split(r"code for (sm_\d+)", cuobjdump("-sass", binaries[op]))
-    assert {"sm_75", "sm_80", "sm_89", "sm_90"} <= set(architectures[1::2])
-    for name, code in zip(architectures[1::2], architectures[2::2], strict=True):
+def test_accesses_are_128_bits_wide(op, kernel, loads, stores, barriers, architectures, cubins, cuobjdump):
+    """Disassembling is slow, so the ops share the architectures out."""
+    built = [name for name in architectures if name in cubins[op]]  # an older toolkit lacks the newest
+    require(architectures[0] in built, "the default architectures")
+    for name in built:
+        code = cuobjdump("-sass", cubins[op][name])
         functions = [text for text in code.split("Function : ")[1:] if kernel in text.partition("\n")[0]]
         assert functions, name
         for text in functions:

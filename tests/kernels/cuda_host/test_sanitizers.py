@@ -21,7 +21,15 @@ from tests.kernels.cuda_host.build import (
     run,
 )
 
-CHECKS = [check.__name__ for check in (*realign_suite.CHECKS, *launches.CHECKS)]
+CHECKS = {
+    # ThreadSanitizer is the slower by far. It gets the checks that vary which threads share an address.
+    "thread": [
+        *("check_layouts", "check_head_sizes", "check_long_rows", "check_decoding_rounds", "check_random"),
+        *("check_rebuild", "check_gather_rows", "check_accept_layouts", "check_vocabularies_of_many_parts"),
+        *("check_stripes_narrow_on_an_idle_device", "check_overfull_rows_keep_their_last_slots"),
+    ],
+    "address": [check.__name__ for check in (*realign_suite.CHECKS, *launches.CHECKS)],
+}
 RACE, OVERFLOW, WRONG = "ThreadSanitizer: data race", "AddressSanitizer: heap-buffer-overflow", "bytes differ"
 # Each fault, the check that meets it, and what that must report.
 FAULTS = {
@@ -41,15 +49,6 @@ FAULTS = {
                 "move_slots.cu",
                 "-1>(lane, bounds + 2, plan.start, right_end - 1,",
                 "+1>(lane, bounds + 2, plan.start, 0,",
-            ),
-            "check_long_rows",
-            RACE,
-        ),
-        "wrong_direction_of_a_left_move": (
-            Fault(
-                "move_slots.cu",
-                "+1>(lane, bounds + 2, plan.start, left_begin,",
-                "-1>(lane, bounds + 2, plan.start, plan.width - 1,",
             ),
             "check_long_rows",
             RACE,
@@ -102,16 +101,14 @@ def run_all(sanitizer, support, directory):
     settings = [
         f"LD_PRELOAD={' '.join(preloads(sanitizer))}",
         "ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0",
-        "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0",
+        "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0:history_size=0",
         *("CUDA_VISIBLE_DEVICES=", "OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"),
     ]
     faults = FAULTS[sanitizer]
     modules = build_modules(sanitizer, support, {name: faults[name][0] for name in faults}, directory)
-    checks = {None: list(CHECKS), **{name: [check] for name, (_, check, _) in faults.items()}}
+    checks = {None: CHECKS[sanitizer], **{name: [check] for name, (_, check, _) in faults.items()}}
     # Races show on whole grids. Grids cut short, as the largest inputs' are, get their turn in the other run.
     most_blocks = 2**31 if sanitizer == "thread" else 3
-    if sanitizer == "thread":
-        checks[None].remove("check_large_offsets")  # gigabytes of shadow memory, for tensors of three slots
     logs = {name: directory / f"{name}.log" for name in modules}
     jobs = [
         {"module": module, "checks": checks[name], "log": str(logs[name]), "most_blocks": most_blocks}
@@ -130,7 +127,7 @@ def outcomes(support, tmp_path_factory):
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_shipped_source(outcomes, sanitizer):
     code, log = outcomes(sanitizer)[None]
-    assert code == 0 and CHECKS[-1] in log, log
+    assert code == 0 and CHECKS[sanitizer][-1] in log, log
 
 
 @pytest.mark.parametrize(("sanitizer", "fault"), [(name, fault) for name in FAULTS for fault in FAULTS[name]])

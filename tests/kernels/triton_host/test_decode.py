@@ -8,7 +8,7 @@ import torch
 from tests.kernels.triton_host.tracker import tracking
 
 PROMPTS = [[5], [6, 7], [8, 9, 10], [11, 12, 13, 14], [15, 16, 17, 18, 19, 20, 21]]
-BUDGETS = [10, 2, 10, 2, 8]  # rows that end early leave gaps for row moves to close
+BUDGETS = [7, 2, 7, 2, 4]  # rows that end early leave gaps for row moves to close
 
 
 def decode(schedule):

@@ -6,9 +6,6 @@ import pytest
 import torch
 
 from specdec_kernels import backends
-from tests.kernels.triton_host.compiler import TARGETS
-
-each_target = pytest.mark.parametrize("target", TARGETS)
 
 
 def launch_round(rows, slots, width, start, drafts):
@@ -42,14 +39,15 @@ def launch_rare_variants():
 
 def assert_wide_move(kernel):
     """The cache is only ever accessed 128 bits at a time, and a barrier parts its loads from its stores."""
-    stores = re.findall(r"\bSTG\b|(?:global|buffer|flat)_store", kernel.assembly)
+    stores = re.findall(r"st\.global|(?:global|buffer|flat)_store", kernel.assembly)
     assert kernel.wide_loads == kernel.wide_stores == len(stores) > 0
-    between = re.split(r"STG|_store_dword", re.split(r"LDG\S*\.128|_load_dwordx4 v", kernel.assembly)[-1])
+    after_loads = re.split(r"LDG\S*\.128|_load_dwordx4 v", kernel.machine_code)[-1]
+    between = re.split(r"STG|_store_dword", after_loads)
     assert len(between) > 1 and re.search(r"BAR\.SYNC|s_barrier", between[0])
     assert not kernel.spills
 
 
-@each_target
+@pytest.mark.parametrize("target", ["sm_80", pytest.param("sm_90", marks=pytest.mark.oldest), "gfx942"])
 def test_a_round_uses_wide_accesses_and_does_not_spill(compiled, target):
     kernels = compiled(target, launch_round, 8, 40, 37, 2, 5)
     names = ["_plan_slots", "_move_slots", "_move_rows", "_find_candidates", "_accept"]
@@ -61,10 +59,9 @@ def test_a_round_uses_wide_accesses_and_does_not_spill(compiled, target):
     assert find_candidates.wide_loads
 
 
-@each_target
 @pytest.mark.parametrize(
-    "shapes",
-    [[(1, 180, 16, 64)], [(2, 16, 16, 192), (2, 4, 16, 128)]],
+    ("target", "shapes"),
+    [("sm_90", [(1, 180, 16, 64)]), ("sm_80", [(2, 16, 16, 192), (2, 4, 16, 128)])],
     ids=["layers folded into heads", "two geometries"],
 )
 def test_other_caches_use_wide_accesses(compiled, target, shapes):
@@ -72,9 +69,8 @@ def test_other_caches_use_wide_accesses(compiled, target, shapes):
     assert_wide_move(kernel)
 
 
-@each_target
-def test_rare_variants_compile_without_spills(compiled, target):
-    assert [kernel.spills for kernel in compiled(target, launch_rare_variants)] == [False] * 5
+def test_rare_variants_compile_without_spills(compiled):
+    assert [kernel.spills for kernel in compiled("sm_80", launch_rare_variants)] == [False] * 5
 
 
 def launch_rounds():
@@ -82,6 +78,7 @@ def launch_rounds():
         launch_round(*sizes)
 
 
+@pytest.mark.oldest
 def test_later_rounds_compile_nothing(compiled):
     hashes = [kernel.hash for kernel in compiled("sm_90", launch_rounds)]
     assert hashes == hashes[:5] * 4

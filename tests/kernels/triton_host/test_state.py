@@ -5,10 +5,14 @@ import torch
 
 from specdec_kernels import backends
 from specdec_kernels.ops.state import entry_size
-from tests.kernels.state_suite import CHECKS
+from tests.kernels.state_suite import CHECKS, check_the_self_check
 
 
-@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize(
+    "check",
+    [pytest.param(check, marks=[pytest.mark.oldest] * (check is check_the_self_check)) for check in CHECKS],
+    ids=lambda check: check.__name__,
+)
 def test_interpreted(tracked, check):
     tracked(check, "triton", "cpu")
 
@@ -27,7 +31,7 @@ def launch_all():
     kernels.replay(matrices[None], entries[None], 16, table[:, :2].contiguous())
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("target", [pytest.param("sm_100", marks=pytest.mark.oldest), "gfx942"])
 def test_compiled(compiled, target):
     for kernel in compiled(target, launch_all):
         assert not kernel.spills and kernel.wide_loads and kernel.wide_stores, kernel.name

@@ -36,6 +36,7 @@ def run_copy(path):
         compare_gather("triton", "cpu", kv, [1, 2, 0])
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("kernel", ["move_slots", "move_rows"])
 def test_a_faithful_copy_passes(tracked, tmp_path, kernel):
     copy = tmp_path / f"{kernel}.py"
@@ -43,6 +44,7 @@ def test_a_faithful_copy_passes(tracked, tmp_path, kernel):
     tracked(run_copy, copy)
 
 
+@pytest.mark.oldest  # the tracker hooks into the interpreter
 @pytest.mark.parametrize(("kernel", "right", "wrong", "message"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_caught(tracked, tmp_path, kernel, right, wrong, message):
     copy = tmp_path / f"{kernel}.py"
