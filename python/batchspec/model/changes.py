@@ -107,6 +107,7 @@ def _wiring(modules: list[nn.Module]) -> int:
 
 def _contents(weights: list[nn.Parameter], backend: str) -> dict[int, Hashable]:
     """Checksums on a CPU, which also see writes through `.data`. Elsewhere, torch's count of writes."""
+    backend = "auto" if backend == "triton" else backend  # which has no checksum
 
     def of(weight: Tensor) -> Hashable:
         if weight.is_cpu:
