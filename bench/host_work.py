@@ -20,9 +20,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec import Decoder, Engine
+from batchspec.model.forward.packed import RAGGED, Attending
+from batchspec.model.rewrite.passes import Rewrite, rewrite
 from batchspec.runtime.capture import CAPTURES
 from bench.gpu_profile import random_prompts, scripted_models
 from bench.workloads import Models
+from specdec_kernels import RaggedBatch
 
 KINDS = ("ops", "replays", "uploads", "downloads")
 _VOCAB = 512
@@ -109,6 +112,35 @@ def milliseconds(engines: dict[Any, Engine], rounds: int) -> dict[Any, float]:
     return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
+class _Launches(TorchDispatchMode):
+    """Counts the kernels that a GPU would run: one for an op that computes or copies, two for attention."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if not (func.is_view or name == "_unsafe_view" or "empty" in name):
+            self.count += 2 if name == "ragged_attention" else 1
+        return func(*args, **kwargs or {})
+
+
+@torch.no_grad()
+def kernels_in_a_layer(is_draft: bool) -> int:
+    """What a second layer adds to a forward with the fused kernels' references."""
+    counts, cpu = [], torch.device("cpu")
+    for depth in (1, 2):
+        model = rewrite(
+            make_models((depth, 1)).target, Rewrite("reference", cpu, RAGGED, fused=True, merged=is_draft)
+        )
+        pages = torch.zeros(depth, 2, 1, 1, RaggedBatch.PAGE_SIZE, 8, dtype=model.dtype)
+        layers: list[tuple[Tensor, Tensor, int | None]] = [(keys, values, None) for keys, values in pages]
+        step = Attending(layers, {cpu: RaggedBatch.plan([0], [4], [[0]])}, "reference", False)
+        with _Launches() as launches:
+            model(torch.arange(4)[None], use_cache=False, batchspec_step=step)
+        counts.append(launches.count)
+    return counts[1] - counts[0]
+
+
 def make_models(layers: tuple[int, int]) -> Models:
     return scripted_models(*((_VOCAB, 32, 32, depth, 2, 1, 8) for depth in layers), 0.75, "cpu")
 
@@ -127,6 +159,9 @@ def main(argv: list[str] | None = None) -> None:
         common = {"num_draft_tokens": args.num_draft_tokens, "draft_quantization": None}
         return Decoder(models.target, models.draft, **common | options)
 
+    print(
+        f"Kernels in a layer: {kernels_in_a_layer(False)} in the target, {kernels_in_a_layer(True)} in the draft\n"
+    )
     with free_replays(counts), ExitStack() as stack:
         print("| Layout | Graphs | Host ops | Replays | Uploads | Downloads |", "|---" * 6 + "|", sep="\n")
         for layout in ("ragged", "aligned"):

@@ -102,7 +102,7 @@ class Assembly:
         )
 
     def _put_back(self, loop: Loop) -> None:
-        loop.workspace.rest()
+        loop.workspace.trim()
         self._idle.append(loop.workspace)
 
     def _scheduler(self, facts: ModelFacts) -> Scheduler:
@@ -144,7 +144,9 @@ class Assembly:
                 )
             return DrafterSource(NgramDrafter)
         if not isinstance(draft, nn.Module):
-            raise TypeError(f'draft must be a model, "ngram", a Drafter or None, not {type(draft).__name__}')
+            raise TypeError(
+                f'draft must be a model, "ngram", a subclass of Drafter or None, not {type(draft).__name__}'
+            )
         if quantization == "auto" and unwrap(draft) is target:  # a copy of that would be large
             options = replace(options, quantization=None)
         source = ModelSource(draft, options)

@@ -4,11 +4,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import FrameType
 
 _Handler = Callable[[int, FrameType | None], object]
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
-_PATIENCE = 1.0  # seconds after a signal, from which another goes through at once
+_PATIENCE = 1.0  # seconds after a signal, from which another lets both through
 
 
 class Held:
@@ -19,7 +20,8 @@ class Held:
 
     def __init__(self) -> None:
         self._handlers: dict[int, _Handler] = {}
-        self._pending: list[tuple[int, float]] = []
+        self._pending: dict[int, FrameType | None] = {}
+        self._since = 0.0  # when the first of those came
         self._holding = False
 
     def __enter__(self) -> None:
@@ -35,20 +37,23 @@ class Held:
         for number, handler in self._handlers.items():
             if (current := signal.signal(number, handler)) is not self:  # a callback has set its own
                 signal.signal(number, current)
-        self._deliver()
+        if self._pending:
+            self._deliver()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        now = time.monotonic()
-        if self._holding and not (self._pending and now - self._pending[0][1] > _PATIENCE):
-            self._pending.append((number, now))
-        else:
-            self._pending.clear()
-            self._handlers[number](number, frame)
+        if not self._pending:
+            self._since = time.monotonic()
+        overdue = bool(self._pending) and time.monotonic() - self._since >= _PATIENCE
+        self._pending[number] = frame
+        if overdue or not self._holding:
+            self._deliver()
 
     def _deliver(self) -> None:
-        pending, self._pending = self._pending, []
-        for number in dict.fromkeys(number for number, _ in pending):
-            self._handlers[number](number, None)
+        """Runs each waiting handler, even after another has raised."""
+        pending, self._pending = self._pending, {}
+        with ExitStack() as handlers:
+            for number, frame in reversed(pending.items()):
+                handlers.callback(self._handlers[number], number, frame)
 
 
 def deliver() -> None:

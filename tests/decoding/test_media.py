@@ -37,10 +37,10 @@ def test_rows_share_a_prefix_only_if_its_embeddings_are_the_same(layout, graphs,
     model, (long, short), read = target(**LONG), prompts([530, 4]), Reader.__call__
     rows = [long, long, long, short]
     media = [
-        Noise(range(500, 520), -1),
+        Noise(range(500, 520), -3),
         Noise(range(500, 520), -2),
-        Noise(range(500, 520), -1),
-        Noise(range(3, 4), -3),
+        Noise(range(500, 520), -3),
+        Noise(range(3, 4), -4),
     ]
 
     def with_media(self, index, request):

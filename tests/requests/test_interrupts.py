@@ -184,3 +184,17 @@ def test_a_processor_that_raises_shows_no_other_row_s_processor_a_history_twice(
                 results |= {update.index: update.result for update in engine.step() if update.result}
     assert not faults and [results[i].token_ids for i in range(3)] == [row[:6] for row in answers()[:3]]
     assert list(heard.values()) == [list(range(6))] * 3
+
+
+@pytest.mark.parametrize("patience", [0, 60])
+def test_no_held_signal_is_lost_to_another(patience, monkeypatch):
+    monkeypatch.setattr(signals, "_PATIENCE", patience)
+    heard = []
+    before = signal.signal(signal.SIGTERM, lambda number, frame: heard.append(number))
+    try:
+        with pytest.raises(KeyboardInterrupt), signals.Held():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert heard == [signal.SIGTERM]

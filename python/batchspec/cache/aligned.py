@@ -51,24 +51,24 @@ class AlignedCache(KVCache):
         self._prefilled.pop(row, None)
 
     def prefill(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> Batch | None:
-        lead = self._lead(rows)
+        refed = self._num_refed(rows)
         if not self._group:
-            behind = [row for row in rows if self._backlog(row) > lead]
-            behind = [row for row in behind if not self._copy_twin(row, lead, shareable)]
+            behind = [row for row in rows if self._backlog(row) > refed]
+            behind = [row for row in behind if not self._copy_twin(row, refed, shareable)]
             if not behind:
                 return None
-            self._group = self._longest_alike(behind, lead)
+            self._group = self._longest_alike(behind, refed)
             self._group_chunk = max(1, self._chunk // len(self._group))
             self._prefilled |= {row: len(row.tokens) for row in self._group}
         room = min(self._group_chunk, self.model.max_length - 1 - max(map(self.num_cached, self._group)))
         batch = self._batch(
-            {r: self._next_tokens(r, min(room, self._backlog(r) - lead)) for r in self._group}
+            {r: self._next_tokens(r, min(room, self._backlog(r) - refed)) for r in self._group}
         )
         self._group = [row for row in self._group if self._backlog(row) > 1]
         return batch
 
     def decode(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Batch:
-        for row in rows if self._lead(rows) else ():
+        for row in rows if self._num_refed(rows) else ():
             self._cached[row] = len(row.tokens) - 2
         feeds = dict(zip(rows, self._feeds(rows, drafts), strict=True))
         num_drafts = max(map(len, drafts)) if every_position else 0
@@ -80,7 +80,7 @@ class AlignedCache(KVCache):
             {row: self._next_tokens(row, n) for row, n in counts.items()}, max(counts.values())
         )
 
-    def _lead(self, rows: Sequence[Row]) -> int:
+    def _num_refed(self, rows: Sequence[Row]) -> int:
         """How many tokens before its last each row brings to `decode`, where all must begin in one column.
 
         A draft model often lacks one more token in some rows. Feeding the others a cached token again
@@ -91,17 +91,17 @@ class AlignedCache(KVCache):
         )
 
     def is_behind(self, rows: Sequence[Row]) -> bool:
-        return max(map(self._backlog, rows)) > self._lead(rows)
+        return max(map(self._backlog, rows)) > self._num_refed(rows)
 
-    def _longest_alike(self, rows: list[Row], lead: int) -> list[Row]:
+    def _longest_alike(self, rows: list[Row], refed: int) -> list[Row]:
         """The row with the longest backlog, and those that are nearly as long and are no twins of another."""
         rows = sorted(rows, key=self._backlog, reverse=True)
-        longest, real = self._backlog(rows[0]) - lead, 0
+        longest, real = self._backlog(rows[0]) - refed, 0
         group: list[Row] = []
         for row in rows:
             if self._shares(row) and any(_begins(row, other) and _begins(other, row) for other in group):
                 continue
-            real += self._backlog(row) - lead
+            real += self._backlog(row) - refed
             if group and real < (1 - _WASTE) * longest * (len(group) + 1):
                 break
             group.append(row)
@@ -110,12 +110,12 @@ class AlignedCache(KVCache):
     def _shares(self, row: Row) -> bool:
         return self.sharing and row.shares_prefix and not self.num_cached(row)
 
-    def _copy_twin(self, row: Row, lead: int, shareable: Mapping[Row, int]) -> bool:
+    def _copy_twin(self, row: Row, refed: int, shareable: Mapping[Row, int]) -> bool:
         """Copies the backlog from a row that began with the same prompt, as another sample of it does.
 
         A longer prompt is no twin: a mask does not keep the NaN of its later tokens from the earlier ones.
         """
-        length = self._backlog(row) - lead
+        length = self._backlog(row) - refed
         if self._shares(row) and length <= shareable.get(row, length):
             for other, prefilled in self._prefilled.items():
                 if prefilled <= len(row.tokens) and self.num_cached(other) >= length and _begins(row, other):

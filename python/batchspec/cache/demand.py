@@ -16,7 +16,7 @@ class _Need(NamedTuple):
 
 
 class Demand:
-    """It is asked in every round, mostly about the same rows, so it remembers its last answers."""
+    """Counts those pages. It remembers its last answers, since each round asks about the same rows."""
 
     def __init__(self) -> None:
         self._needs: WeakKeyDictionary[Row, _Need] = WeakKeyDictionary()

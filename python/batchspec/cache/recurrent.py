@@ -122,10 +122,10 @@ class RecurrentCache(KVCache):
         shape = batch.shape if fits else None
         rows, prompts = [], []
         for span, count in zip(spans, pending, strict=True):
-            firm = 0 if shape else _before(span, len(span.row.tokens))
-            rows.append(StateRow(span.offset, span.length, self._slots[span.row], firm, count))
+            committed = 0 if shape else _before(span, len(span.row.tokens))
+            rows.append(StateRow(span.offset, span.length, self._slots[span.row], committed, count))
             prompts.append(_before(span, span.row.num_prompt_tokens))
-            self._applied[span.row] += firm
+            self._applied[span.row] += committed
 
         size = max(len(rows), batch.num_logits if shape else 0)  # which a shape fixes
         plan = np.zeros((size, len(StateRow._fields) + 1), dtype=np.int64)

@@ -15,10 +15,10 @@ class Media(Protocol):
 
     @property
     def key(self) -> int:
-        """Stands for its content when prefixes are compared. It is negative, so that no token equals it."""
+        """Stands for its content when prefixes are compared. It is below -1, unlike any token."""
 
     def embeddings(self) -> Tensor:
-        """`[len(places), D]`."""
+        """`[len(places), D]`: what the embedding layer would give there, after any scale of its own."""
 
 
 class Row(Protocol):

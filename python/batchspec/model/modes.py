@@ -52,7 +52,7 @@ def autocast_dtypes() -> list[torch.dtype]:
 
 
 def matmul_precisions() -> frozenset[str]:
-    """Those of fp32. `get_float32_matmul_precision` raises once they were set as `Trainer` sets them."""
+    """The precisions of fp32 products. torch's own getter raises once `Trainer` has set them."""
     backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     return frozenset(backend.fp32_precision for backend in backends)
 

@@ -62,7 +62,7 @@ class Workspace:
                 stream.wait_stream(last)
                 self._streams[device] = stream
 
-    def rest(self) -> None:
+    def trim(self) -> None:
         """Ends an engine's use of it, and frees what is too large to keep."""
         self._snapshots.clear()
         for memory in self._memory.values():

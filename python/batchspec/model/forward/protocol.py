@@ -13,7 +13,7 @@ class Output(NamedTuple):
 
 
 class Forward(Protocol):
-    """It knows no request, and reads no value on the host."""
+    """Runs a model on one batch's inputs. It knows no request, and reads no value on the host."""
 
     def __call__(self, inputs: Inputs) -> Output:
         """Caches the tokens, given as ids or as embeddings, and returns `[num_logits, V]` logits."""
