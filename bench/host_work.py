@@ -159,9 +159,7 @@ def main(argv: list[str] | None = None) -> None:
         common = {"num_draft_tokens": args.num_draft_tokens, "draft_quantization": None}
         return Decoder(models.target, models.draft, **common | options)
 
-    print(
-        f"Kernels in a layer: {kernels_in_a_layer(False)} in the target, {kernels_in_a_layer(True)} in the draft\n"
-    )
+    print(f"Kernels in a layer: target {kernels_in_a_layer(False)}, draft {kernels_in_a_layer(True)}\n")
     with free_replays(counts), ExitStack() as stack:
         print("| Layout | Graphs | Host ops | Replays | Uploads | Downloads |", "|---" * 6 + "|", sep="\n")
         for layout in ("ragged", "aligned"):

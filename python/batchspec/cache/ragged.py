@@ -248,5 +248,5 @@ def _flat(feeds: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_worth_sharing(length: int, longer: int) -> bool:
-    """Whether the tokens between two lengths repay sharing. The budget counts on those that complete a page."""
+    """Whether the tokens between two lengths repay sharing. The budget counts on any that fill a page."""
     return longer - length >= _WORTH_SHARING or longer // SIZE > length // SIZE

@@ -32,7 +32,7 @@ class Budget:
 
 
 class Claim:
-    """One engine's share of a budget. It can always run one row, or streams that take turns would deadlock."""
+    """One engine's share of a budget. It can always run one row, or streams that alternate would deadlock."""
 
     def __init__(self, budget: Budget) -> None:
         self.nbytes = 0
