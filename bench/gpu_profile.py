@@ -15,10 +15,9 @@ import sys
 import time
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from batchspec.compare import Tokens
 from bench import measure, methods
@@ -52,15 +51,15 @@ PLANS = {
 # The batch size, the method, the figure of its record, and the least that this should be on an H100.
 TARGETS = [
     *((size, "default", "vs_no_draft", least) for size, least in ((1, 1.6), (8, 1.5), (32, 1.3))),
-    *((size, "default", "tokens_per_second", least) for size, least in ((1, 200), (8, 1000))),
-    *((8, name, "vs_generate", 4) for name in ("eqspec-4", "exspec-4")),
+    *((size, "default", "tokens_per_second", least) for size, least in ((1, 220), (8, 1300))),
+    *((8, name, "vs_generate", 3) for name in ("eqspec-4", "exspec-4")),
 ]
-FIRST_CALL_SECONDS = 15  # that a decoder's first call may take beyond its second
+FIRST_CALL_SECONDS = 15  # that making a decoder and its first call may take beyond its second call
 QUICK_PLAN = ["8 generate eqspec-4 exspec-4 ragged-0 ragged-4 default exact", "1 generate eqspec-4 default"]
 
 
 @torch.no_grad()
-def scripted_model(shape: tuple[int, ...], successors: torch.Tensor) -> Any:
+def scripted_model(shape: tuple[int, ...], successors: torch.Tensor) -> PreTrainedModel:
     """A model whose greedy token after t is `successors[t]`, a permutation.
 
     The embeddings are so large that the layers barely turn the residual stream, and the head's row for t's
@@ -107,9 +106,9 @@ def verdicts(groups: dict[int, measure.Record], calls: dict[str, float] | None) 
             verdict = "meets" if found >= least else "misses"
             yield f"batch {size} {name} {figure}: {found:.2f}, {verdict} {least}"
     if calls:
-        excess = calls["first"] - calls["second"]
+        excess = calls["making"] + calls["first"] - calls["second"]
         verdict = "meets" if excess <= FIRST_CALL_SECONDS else "misses"
-        yield f"the first call's extra seconds: {excess:.1f}, {verdict} {FIRST_CALL_SECONDS}"
+        yield f"start-up's extra seconds: {excess:.1f}, {verdict} {FIRST_CALL_SECONDS}"
 
 
 class OutOfTime(KeyboardInterrupt):

@@ -241,19 +241,14 @@ def _add_ratios(records: dict[str, Record]) -> None:
 
 @contextmanager
 def _peak_memory() -> Iterator[dict[str, int]]:
-    """The whole process's peak, weights included. What torch does not count is sampled every 50 ms."""
+    """The whole process's peak, weights included. The host's is sampled every 50 ms."""
     process, done, on_gpu = psutil.Process(), threading.Event(), torch.cuda.is_initialized()
-
-    def sample() -> tuple[int, int]:
-        """Host memory, and the GPU memory that is free or torch's. A large cache under graphs is neither."""
-        rest = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() if on_gpu else 0
-        return process.memory_info().rss, rest
+    samples = [process.memory_info().rss]
 
     def watch() -> None:
         while not done.wait(0.05):
-            samples.append(sample())
+            samples.append(process.memory_info().rss)
 
-    samples = [sample()]
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     watcher = threading.Thread(target=watch)
@@ -264,7 +259,6 @@ def _peak_memory() -> Iterator[dict[str, int]]:
     finally:
         done.set()
         watcher.join()
-    host, rest = zip(*samples, strict=True)
-    peaks["peak_rss_mib"] = max(host) >> 20
+    peaks["peak_rss_mib"] = max(samples) >> 20
     if on_gpu:
-        peaks["peak_gpu_mib"] = (torch.cuda.max_memory_allocated() + rest[0] - min(rest)) >> 20
+        peaks["peak_gpu_mib"] = torch.cuda.max_memory_allocated() >> 20

@@ -209,9 +209,9 @@ def test_the_profile_times_a_first_call_and_judges_its_targets(run, capsys):
     assert data["groups"][0]["methods"]["static"]["exact_match"] == 1
     assert min(data["first_call"].values()) > 0
     assert "batch 1 default vs_no_draft: " in capsys.readouterr().out
-    slow = {1: {"methods": {"default": {"vs_no_draft": 1.5, "tokens_per_second": 201}}}}
-    verdicts = gpu_profile.verdicts(slow, {"first": 20, "second": 4})
-    assert [line.split(", ")[1] for line in verdicts] == ["misses 1.6", "meets 200", "misses 15"]
+    slow = {1: {"methods": {"default": {"vs_no_draft": 1.5, "tokens_per_second": 221}}}}
+    verdicts = gpu_profile.verdicts(slow, {"making": 12, "first": 8, "second": 4})
+    assert [line.split(", ")[-1] for line in verdicts] == ["misses 1.6", "meets 220", "misses 15"]
 
 
 def test_a_failed_method_is_recorded_and_the_rest_go_on(run):
