@@ -94,6 +94,8 @@ class RecurrentCache(KVCache):
     def decode(self, rows: Sequence[Row], drafts: list[range], every_position: bool = True) -> Batch:
         return self._with_state(super().decode(rows, drafts, every_position))  # type: ignore[safe-super]
 
+    advance = KVCache.advance  # through `decode`: a layout's own shortcut would leave the states out
+
     def extend(self, counts: Mapping[Row, int]) -> Batch:
         return self._with_state(super().extend(counts))  # type: ignore[safe-super]
 
