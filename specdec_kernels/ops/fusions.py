@@ -71,7 +71,10 @@ def gated(gate: Tensor, up: Tensor, activation: str, backend: str = "auto") -> T
 def qkv_linear(
     x: Tensor, weights: list[Tensor], biases: list[Tensor | None], backend: str = "auto"
 ) -> list[Tensor]:
-    """`F.linear` of one `[..., K]` input with each of three contiguous `[N, K]` weights, read in place."""
+    """`F.linear` of one `[..., K]` input with each of three contiguous `[N, K]` weights, read in place.
+
+    All three have a bias, or none has.
+    """
     result: list[Tensor] = _qkv_linear_op(x, weights, biases, backend)
     return result
 
@@ -196,7 +199,9 @@ def _qkv_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], b
         raise ValueError("weights and biases must be aligned to their element size")
     if not qkv_fits(weights, biases) or x.shape[-1:] != weights[0].shape[1:]:
         shapes = [None if tensor is None else list(tensor.shape) for tensor in (x, *weights, *biases)]
-        raise ValueError(f"x must be [..., K], with three contiguous [N, K] and [N] or None, not {shapes}")
+        raise ValueError(
+            f"x must be [..., K], with three contiguous [N, K] and three [N] or none, not {shapes}"
+        )
     kernels = select(backend, "fusions", x.device)
     if not x.numel():
         return _empty_products(x, weights)
@@ -206,7 +211,9 @@ def _qkv_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], b
 
 def qkv_fits(weights: list[Tensor], biases: list[Tensor | None]) -> bool:
     """Whether `qkv_linear` takes weights and biases of these shapes and strides."""
-    return len(weights) == len(biases) == 3 and all(
+    if not len(weights) == len(biases) == 3 or len({bias is None for bias in biases}) > 1:
+        return False
+    return all(
         (weight.dim(), weight.shape[1:]) == (2, weights[0].shape[1:])
         and weight.numel()
         and weight.is_contiguous()

@@ -19,7 +19,8 @@ def check(backend: str, device: torch.device) -> None:
         norm = weight[:80], weight[80:160], 1e-6, "rounded"
         last_token = [tensor[1:, ..., 2:, :] for tensor in rotated]
         matrices = [(x[0, i].view(-1, 20) / 8)[: 55 - 9 * i] for i in range(3)]
-        products = kernels.qkv_linear(weight.view(-1, 20)[:5], matrices, [weight[:55], None, None])
+        biases = [weight[80 * i :][: len(matrix)] for i, matrix in enumerate(matrices)]
+        products = kernels.qkv_linear(weight.view(-1, 20)[:5], matrices, biases)
         return {
             "rotary": torch.cat(kernels.rotary(*rotated), 2).cpu(),
             "normed rotary": torch.cat(kernels.norm_rotary(*rotated, *norm), 2).cpu(),

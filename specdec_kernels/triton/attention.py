@@ -9,7 +9,6 @@ body serves them all, a tile or split that a token cannot see leaves its sums un
 order whichever launch does it, and no count is compiled into the kernel that sums.
 """
 
-import functools
 import math
 
 import torch
@@ -18,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec_kernels.triton.merge import LOG2_E, NO_PEAK, finish_attention, merge_scales, merge_totals
-from specdec_kernels.triton.products import Tile, aligned, architecture, dot, narrow, steps
+from specdec_kernels.triton.products import Tile, aligned, architecture, dot, narrow, processors, steps
 from specdec_kernels.triton.schedule import locate, measure
 
 SPLIT = 256  # keys
@@ -265,11 +264,6 @@ def _tile(padded_dim: int, padded_value_dim: int, dtype: torch.dtype, device: to
     return Tile(64, padded_value_dim, 64 if hopper else 32, warps=4, stages=3)
 
 
-@functools.cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
 def attend(
     query: Tensor,
     key: Tensor,
@@ -303,7 +297,7 @@ def attend(
     # A row with a great many new tokens fills the GPU as it is, however few its splits.
     spare = min(max(splits - 1, 0) * tokens, slots) if 8 * min(most_new_tokens, tokens) <= slots else 0
     if spare:
-        enough = -(-_PROGRAMS_PER_PROCESSOR * _processors(query.device) // heads)
+        enough = -(-_PROGRAMS_PER_PROCESSOR * processors(query.device) // heads)
         programs += min(programs * (splits - 1), enough)
     totals, scales = (
         query.new_empty((tokens + spare, query_heads, size), dtype=torch.float32)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec_kernels.triton.products import Tile, aligned, architecture, dot, narrow
+from specdec_kernels.triton.products import Tile, aligned, architecture, dot, narrow, processors
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the weight's tiles in the L2 cache
 
@@ -28,7 +28,7 @@ def _product(
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    N: tl.constexpr,
+    columns: tl.tensor,
     K: tl.constexpr,
     STRIDE_N: tl.constexpr,
     STRIDE_K: tl.constexpr,
@@ -37,13 +37,13 @@ def _product(
     STEP: tl.constexpr,
 ) -> None:
     """One tile of the output."""
-    per_band: tl.constexpr = _BAND * ((N + COLUMNS - 1) // COLUMNS)
+    per_band = _BAND * ((columns + COLUMNS - 1) // COLUMNS)
     band, place = program // per_band, program % per_band
     height = tl.minimum(tl.cdiv(rows, ROWS).to(tl.int32) - band * _BAND, _BAND)
     row = (band * _BAND + place % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (place // height).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     term = tl.arange(0, STEP)
-    has_row, has_column = row[:, None] < rows, column[None, :] < N
+    has_row, has_column = row[:, None] < rows, column[None, :] < columns
 
     x += row[:, None] * K + term[None, :]
     weight += column[None, :] * STRIDE_N + term[:, None].to(tl.int64) * STRIDE_K
@@ -65,7 +65,7 @@ def _product(
         # Not `+`: after a loop of one step, Triton would move the bias to the start of the sum.
         total = tl.fma(tl.load(bias + column[None, :], has_column, 0.0).to(tl.float32), 1.0, total)
     result = narrow(total, out.dtype.element_ty)
-    tl.store(out + row[:, None] * N + column[None, :], result, has_row & has_column)
+    tl.store(out + row[:, None] * columns + column[None, :], result, has_row & has_column)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -86,11 +86,23 @@ def _linear_kernel(
     _product(tl.program_id(0), x, weight, bias, out, rows, N, K, STRIDE_N, STRIDE_K, ROWS, COLUMNS, STEP)
 
 
+@triton.jit
+def _choose(part: tl.tensor, three: tl.tuple) -> tl.tensor:
+    return tl.where(part == 0, three[0], tl.where(part == 1, three[1], three[2]))
+
+
+@triton.jit
+def _choose_tensor(part: tl.tensor, three: tl.tuple) -> tl.tensor:
+    """Each is on a 16-byte boundary. The choice is between integers, as the AMD backend needs."""
+    addresses = three[0].to(tl.int64), three[1].to(tl.int64), three[2].to(tl.int64)
+    return tl.multiple_of(_choose(part, addresses).to(three[0].dtype), 16)
+
+
 @triton.jit(do_not_specialize=["rows", "first_key", "first_value"])
 def _qkv_kernel(
     x: tl.tensor,
     weights: tl.tuple,  # each of three: for the query, the key and the value
-    biases: tl.tuple,
+    biases: tl.tuple,  # or None
     outputs: tl.tuple,
     rows: tl.int64,
     first_key: tl.int32,  # the first program of that product
@@ -103,15 +115,14 @@ def _qkv_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """One loop serves all three. A branch for each would get its own shared memory, and so too much of it."""
     program = tl.program_id(0)
-    if program < first_key:
-        _product(program, x, weights[0], biases[0], outputs[0], rows, QUERY, K, K, 1, ROWS, COLUMNS, STEP)
-    elif program < first_value:
-        program -= first_key
-        _product(program, x, weights[1], biases[1], outputs[1], rows, KEY, K, K, 1, ROWS, COLUMNS, STEP)
-    else:
-        program -= first_value
-        _product(program, x, weights[2], biases[2], outputs[2], rows, VALUE, K, K, 1, ROWS, COLUMNS, STEP)
+    part = (program >= first_key).to(tl.int32) + (program >= first_value).to(tl.int32)
+    program -= _choose(part, (0, first_key, first_value))
+    weight, out = _choose_tensor(part, weights), _choose_tensor(part, outputs)
+    bias = None if biases is None else _choose_tensor(part, biases)
+    columns = _choose(part, (QUERY, KEY, VALUE))
+    _product(program, x, weight, bias, out, rows, columns, K, K, 1, ROWS, COLUMNS, STEP)
 
 
 def _tile(rows: int, columns: int, weight: Tensor) -> Tile:
@@ -156,9 +167,10 @@ def qkv_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) ->
     (rows, terms), sizes = x.shape, [len(weight) for weight in weights]
     outputs, tile = [x.new_empty((rows, size)) for size in sizes], _tile(rows, sum(sizes), weights[0])
     *firsts, programs = itertools.accumulate(_programs(rows, size, tile) for size in sizes)
+    present = tuple(aligned(bias) for bias in biases if bias is not None)
     with torch.cuda.device_of(x):
         _qkv_kernel[(programs,)](
-            *(aligned(x), tuple(weights), tuple(biases), tuple(outputs), rows, *firsts),
+            *(aligned(x), tuple(map(aligned, weights)), present or None, tuple(outputs), rows, *firsts),
             *(*sizes, terms, tile.rows, tile.columns, tile.step),
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -173,4 +185,4 @@ def is_qkv_faster(rows: int, weights: list[Tensor]) -> bool:
     if architecture(first.device) != "cuda:90" or first.dtype == torch.float32 or rows > _MOST_QKV_ROWS:
         return False
     wide_loads = first.shape[1] % 16 == 0 and not any(weight.data_ptr() % 16 for weight in weights)
-    return wide_loads and _programs(rows, columns, _tile(rows, columns, first)) <= _MULTIPROCESSORS
+    return wide_loads and _programs(rows, columns, _tile(rows, columns, first)) <= processors(first.device)

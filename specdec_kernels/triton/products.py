@@ -32,6 +32,11 @@ def architecture(device: torch.device) -> str:
     return f"{target.backend}:{target.arch}"
 
 
+@functools.cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
 def aligned(tensor: Tensor, multiple: int = 1) -> Tensor:
     """The tensor, or a copy, on a 16-byte boundary and with outer strides that `multiple` divides.
 

@@ -92,7 +92,8 @@ def check_three_products(backend, device, large=False):
     cases += [(rows, 4096, (4096, 1024, 1024)) for rows in (3, 64)] * (large and device != "cpu")
     for dtype, (rows, terms, sizes) in zip((*DTYPES, *DTYPES[1:]), cases, strict=False):
         x, *weights = draws(dtype, device, (rows, 2, terms), *((size, terms) for size in sizes))
-        x, biases = x.transpose(0, 1), [weights[0][:, 0].clone(), None, weights[2][:, 1].clone()]
+        x, biases = x.transpose(0, 1), [weight[:, 0].clone() if rows > 1 else None for weight in weights]
+        weights[1] = functional.pad(weights[1].flatten(), (1, 0))[1:].view(-1, terms)  # off its boundary
         for out, weight, bias in zip(qkv_linear(x, weights, biases, backend), weights, biases, strict=True):
             assert_within(out, *oracle(x, weight, bias))
     assert qkv_linear(x[:0], weights, biases, backend)[1].shape == (0, rows, sizes[1])
@@ -150,7 +151,8 @@ def check_refusals(backend, device, large=False):
         (ValueError, qkv_linear, (x[:, :4], [x, x, x], [None] * 3)),
         (ValueError, qkv_linear, (x, [x, x, x[:1, :4]], [None] * 3)),
         (ValueError, qkv_linear, (x, [x, x, angles[:, 0]], [None] * 3)),
-        (ValueError, qkv_linear, (x, [x, x, x], [None, None, x[0]])),
+        (ValueError, qkv_linear, (x, [x, x, x], [x[0]] * 3)),
+        (ValueError, qkv_linear, (x, [x, x, x], [None, None, x[0, :2]])),
         (ValueError, gated, (x, x[:1], "silu")),
         (ValueError, gated, (x, x, "relu")),
         (ValueError, rotary, (heads, heads[:1], angles, angles)),

@@ -30,7 +30,7 @@ def test_registration(backend, device):
         (ops.rotary, (x, x[:, :2], angles, angles)),
         (ops.add_rms_norm, (x, x, angles[0, 0], 1e-6, "wide")),
         (ops.norm_rotary, (x, x[:, :2], angles, angles, angles[0, 0], angles[0, 1], 1e-6, "wide")),
-        (ops.qkv_linear, (x, [angles[0], angles[0, :1], angles[0, :2]], [None, x[0, 0, 0, :1], None])),
+        (ops.qkv_linear, (x, [angles[0, :2]] * 3, [x[0, 0, 0, :2]] * 3)),
         (ops.gated, (x, x, "silu")),
     ]:
         torch.library.opcheck(

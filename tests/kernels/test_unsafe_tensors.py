@@ -46,7 +46,7 @@ def calls():
             floats(*[(1, 2, 3, 4)] * 2, *[(1, 3, 4)] * 2, (4,), (4,)),
         ),
         "qkv_linear": (
-            lambda x, bias, *weights: fusions.qkv_linear(x, list(weights), [None, bias, None], "reference"),
+            lambda x, bias, *weights: fusions.qkv_linear(x, list(weights), [bias] * 3, "reference"),
             floats((2, 4), (3,), *[(3, 4)] * 3),
         ),
         "gated": (lambda *args: fusions.gated(*args, "silu", "reference"), floats((2, 4), (2, 4))),

@@ -20,7 +20,7 @@ def small_splits(slots, query_heads, processors=2):
     """Attention with splits of SPLIT keys, and so many spare slots for values of 16."""
     settings = {"SPLIT": SPLIT, "_SPARE_BYTES": slots * query_heads * 16 * 4}
     return mock.patch.multiple(
-        backends.load("triton", "attention"), **settings, _processors=lambda _: processors
+        backends.load("triton", "attention"), **settings, processors=lambda _: processors
     )
 
 
@@ -43,7 +43,7 @@ def launch_of_qwen3(rows, new):
     shapes = [(tokens, 32, 128), *[(tokens, 8, 128)] * 2, *[(batch.num_pages, 8, PAGE, 128)] * 2]
     first, names = mock.MagicMock(), kernels._attention_kernel.arg_names
     launches = {"_attention_kernel": first, "finish_attention": mock.MagicMock()}
-    with mock.patch.multiple(kernels, **launches, _processors=lambda _: H100):
+    with mock.patch.multiple(kernels, **launches, processors=lambda _: H100):
         ragged_attention(*(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes), batch, "triton")
     ((programs,),) = first.__getitem__.call_args.args
     totals = first[programs].call_args.args[names.index("totals")]

@@ -4,6 +4,7 @@ A compilation takes up to seconds, so the rarer variants of a kernel each take a
 """
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -111,16 +112,17 @@ def test_linear_with_a_transposed_weight_a_bias_and_tails_fits(compiled, target,
     assert not re.search("tf32|xf32", kernel.assembly)
 
 
-def launch_qkv(counts, dtype=torch.bfloat16, sizes=(4096, 1024, 1024), where_faster=False):
-    """As Qwen3-8B would, with a bias added."""
-    kernels, weights = backends.load("triton", "fusions"), [torch.empty(n, 4096, dtype=dtype) for n in sizes]
-    for rows in counts:
-        if not where_faster or kernels.is_qkv_faster(rows, weights):
-            biases = [None, weights[1].new_empty(sizes[1]), None]
-            kernels.qkv_linear(torch.empty(rows, 4096, dtype=dtype), weights, biases)
+def launch_qkv(counts, dtype=torch.bfloat16, sizes=(4096, 1024, 1024), biased=False, processors=None):
+    """As Qwen3-8B would. Given a count of processors, only where one launch is held to be the faster."""
+    kernels, weights = backends.load("triton", "linear"), [torch.empty(n, 4096, dtype=dtype) for n in sizes]
+    biases = [torch.empty(n, dtype=dtype) if biased else None for n in sizes]
+    with mock.patch.object(kernels, "processors", lambda _: processors):
+        for rows in counts:
+            if processors is None or kernels.is_qkv_faster(rows, weights):
+                kernels.qkv_linear(torch.empty(rows, 4096, dtype=dtype), weights, biases)
 
 
-@pytest.mark.parametrize("target", ["sm_80", pytest.param("sm_90", marks=oldest), "sm_100"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_three_products_are_one_kernel_with_wide_loads(compiled, target):
     kernels = compiled(target, launch_qkv, [1, 5, 64])
     assert len(kernels) == 3 and len({kernel.hash for kernel in kernels}) == 1
@@ -128,11 +130,26 @@ def test_three_products_are_one_kernel_with_wide_loads(compiled, target):
     assert_uses_matrix_units(kernels[0], target)
 
 
+@oldest
+@pytest.mark.parametrize(
+    ("sizes", "biased"),
+    [((4096, 1024, 1024), False), ((3584, 512, 512), True), ((4096, 4096, 4096), False)],
+    ids=["Qwen3-8B", "Qwen2.5-7B", "Llama 2 7B"],
+)
+def test_each_tile_that_joins_three_products_fits_hopper(compiled, sizes, biased):
+    low, high = compiled("sm_90", launch_qkv, [64, 128], sizes=sizes, biased=biased, processors=132)
+    for kernel in (low, high):
+        assert_fits(kernel, "sm_90")
+        assert_uses_matrix_units(kernel, "sm_90")
+        assert kernel.wide_stores
+
+
 def test_three_products_are_joined_only_where_their_programs_all_run_at_once_on_hopper(compiled):
-    assert [kernel.grid for kernel in compiled("sm_90", launch_qkv, [64, 129], where_faster=True)] == [(96,)]
-    assert not compiled("sm_90", launch_qkv, [1], sizes=[8192] * 3, where_faster=True)
-    assert not compiled("sm_90", launch_qkv, [1], torch.float32, where_faster=True)
-    assert not compiled("sm_80", launch_qkv, [1], where_faster=True)
+    assert [kernel.grid for kernel in compiled("sm_90", launch_qkv, [64, 129], processors=132)] == [(96,)]
+    assert not compiled("sm_90", launch_qkv, [1], processors=78)  # an H20
+    assert not compiled("sm_90", launch_qkv, [1], sizes=[8192] * 3, processors=132)
+    assert not compiled("sm_90", launch_qkv, [1], torch.float32, processors=132)
+    assert not compiled("sm_80", launch_qkv, [1], processors=132)
 
 
 def launch_sampling(dtype, shapes):
