@@ -6,10 +6,12 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchspec.cache.aligned import AlignedCache
 from batchspec.cache.ragged import RaggedCache
+from batchspec.exact.mode import Invariant
 from batchspec.model.forward.packed import RAGGED, Attending
 from batchspec.model.model import Model
 from batchspec.model.probe import verdict
@@ -138,6 +140,22 @@ def test_three_products_are_one_launch_where_that_is_faster(family, ids, joined,
     assert torch.equal(logits, model(ids).logits)
     assert counting.calls["specdec_kernels::qkv_linear"] == joined
     assert counting.calls["aten::mm"] + counting.calls["aten::addmm"] == 2 * 7 + 1 - 3 * joined
+
+
+@pytest.mark.parametrize("part", ["weight", "bias"])
+@torch.no_grad()
+def test_exact_never_joins_products_and_follows_what_pruning_recomputes(part, monkeypatch):
+    monkeypatch.setattr(reference, "is_qkv_faster", lambda *_: True)
+    model = models.build("qwen2")
+    attention = model.model.layers[0].self_attn
+    for layer in (attention.q_proj, attention.k_proj, attention.v_proj):
+        prune.identity(layer, part)
+        getattr(layer, f"{part}_orig").add_(0.5)  # as training would, after the last forward
+    twin = rewrite(model, Rewrite("reference", CPU, invariant=Invariant("reference"), fused=True))
+    with Counting() as counting:
+        logits = twin(IDS).logits
+    torch.testing.assert_close(logits, model(IDS).logits, rtol=1e-3, atol=1e-3)
+    assert not counting.calls["specdec_kernels::qkv_linear"]
 
 
 def hook_layers(model, hook):

@@ -21,7 +21,7 @@ def use_linear_op(copy: nn.Module, backend: str, always: bool, rows: int | None 
     """
     for module in copy.modules():
         weight, name = weight_of(module), free_forward(module)
-        if weight is None or name is None:
+        if weight is None or name is None or "bias" not in module._parameters:  # pruning takes it out
             continue
         bias, kernels = module._parameters["bias"], select(backend, "linear", weight.device)
         if always or (rows is not None and kernels.is_faster(rows, weight)):

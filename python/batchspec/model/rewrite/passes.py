@@ -70,7 +70,8 @@ def _fusions(copy: nn.Module, how: Rewrite) -> None:
     if how.fused and not (how.keeps_ops or how.compiled):  # the compiler fuses more
         blocks = fuse(copy, how.backend, how.device)
         merge_projections(blocks if how.merged else [])
-        fuse_qkv(blocks, how.backend)
+        if not how.invariant:  # the batch's size decides which kernel runs
+            fuse_qkv(blocks, how.backend)
 
 
 def _norms(copy: nn.Module, how: Rewrite) -> None:
