@@ -205,3 +205,19 @@ def test_a_real_broken_capture_gives_its_memory_back():
     gc.collect()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() < before + size // 2
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_broken_capture_leaves_the_process_usable():
+    x = torch.ones(8, 8, device="cuda")
+    capture, out = CudaCapture(x.device), x @ x
+    earlier = capture.capture(lambda: out.copy_(x @ x))
+    with pytest.raises(RuntimeError):
+        capture.capture(lambda: x.sum().item())
+    assert torch.rand(8, device="cuda").sum().item() > 0
+    torch.cuda.empty_cache()
+    later = capture.capture(lambda: out.add_(x @ x))
+    earlier()
+    later()
+    assert out.unique().tolist() == [16]

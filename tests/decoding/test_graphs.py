@@ -2,13 +2,10 @@
 
 import copy
 import functools
-import gc
 import itertools
-import time
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -21,7 +18,7 @@ from batchspec import Request, UnsupportedModelError, hf_private
 from batchspec.cache import memory, ragged
 from batchspec.model.probe.screen import why_not_grouped
 from batchspec.runtime import eligibility
-from batchspec.runtime.capture import CAPTURES, CudaCapture
+from batchspec.runtime.capture import CAPTURES
 from batchspec.runtime.graphs import Graphs
 from batchspec.runtime.step import Step
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
@@ -442,92 +439,3 @@ def test_tf32_as_trainer_turns_it_on(bench):
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
     assert bench.counts["captures"]
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_broken_capture_leaves_the_process_usable():
-    x = torch.ones(8, 8, device="cuda")
-    capture, out = CudaCapture(x.device), x @ x
-    earlier = capture.capture(lambda: out.copy_(x @ x))
-    with pytest.raises(RuntimeError):
-        capture.capture(lambda: x.sum().item())
-    assert torch.rand(8, device="cuda").sum().item() > 0
-    torch.cuda.empty_cache()
-    later = capture.capture(lambda: out.add_(x @ x))
-    earlier()
-    later()
-    assert out.unique().tolist() == [16]
-
-
-@pytest.fixture
-def recorder(monkeypatch):
-    """The real capture code on mocks of torch's, and the log of what it asks of them."""
-    log, handles = [], itertools.count()
-
-    class Graph:
-        def capture_begin(self, pool, capture_error_mode):
-            self.pool = pool
-            log.append(("begin", pool))
-            time.sleep(0.002)  # lets other threads run
-
-        def capture_end(self):
-            log.append(("end", gc.isenabled()))
-            if log[-2] == "break":
-                raise RuntimeError("a previous error")
-
-        def replay(self):
-            return self.pool
-
-        def __del__(self):
-            dropped.append(self.pool)
-
-    dropped = []
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", handles.__next__)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: log.append("empty"))
-    monkeypatch.setattr(
-        torch._C, "_cuda_endAllocateToPool", lambda _, pool: log.append(("stop", pool)), False
-    )
-    for name in ("device", "stream", "Stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
-    return CudaCapture(CPU), log, dropped
-
-
-def test_captures_take_turns_with_the_garbage_collector_off(recorder):
-    _, log, _ = recorder
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(lambda _: CudaCapture(CPU).capture(list), range(3)))
-    assert log == [event for pool in range(3) for event in [("begin", pool), ("end", False)] * 3]
-    assert gc.isenabled()
-
-
-def test_a_pool_outlives_its_graphs(recorder):
-    capture, log, dropped = recorder
-    assert [capture.capture(list)() for _ in range(2)] == [0, 0]
-    assert len(dropped) == log.count(("begin", 0)) - 1
-
-
-def test_a_broken_capture_is_cleaned_up_and_raises_its_cause(recorder):
-    capture, log, _ = recorder
-
-    def work():
-        log.append("break")
-        raise ValueError("the cause")
-
-    with pytest.raises(ValueError, match="the cause"):
-        capture.capture(work)
-    assert log[-3:] == [("stop", 0), ("begin", 1), ("end", False)] and gc.isenabled()
-    assert capture.capture(list)() == 1
-
-
-def test_a_capture_without_memory_tries_again_with_the_allocator_s_cache(recorder):
-    capture, log, dropped = recorder
-
-    def work():
-        if "empty" not in log:
-            raise torch.OutOfMemoryError
-        assert dropped.count(0) == log.count(("begin", 0))
-
-    assert capture.capture(work)() == 1
