@@ -2,7 +2,7 @@
 
     python -m bench.compute --output compute.json [--quick]
 
-Sampling, and on a GPU the fused norm, rotary and gate, are timed against their references.
+Sampling, and on a GPU the fused layers, are timed against their references.
 Each timing covers several layers' weights or pages, taken in turn from a pool larger than the caches. A CPU
 gets the shapes of SmolLM2 1.7B and 135M; a GPU gets Qwen3-8B's, timed as graph replays by device events.
 """
@@ -32,10 +32,10 @@ WEIGHTS = {
 }
 HEADS = {"cpu": [(32, 32, 64), (9, 3, 64)], "cuda": [(32, 8, 128)]}
 ROWS = [1, 2, 4, 6, 8, 16, 32, 48, 64, 128, 512]
-# (rows, cached tokens, new tokens)
+# (rows, cached tokens, new tokens), and then the cached tokens of all rows but the first, if they differ
 BATCHES = [(1, 128, 1), (8, 128, 1), (8, 128, 4), (1, 1500, 1), (1, 1500, 6), (8, 1500, 4), (1, 1500, 512)]
-LONG_BATCHES = {"cpu": [], "cuda": [(1, 16000, 1), (1, 16000, 6), (1, 16000, 512)]}
-SMALL_OP_TOKENS = {"cpu": [1, 8], "cuda": [1, 8, 48]}
+LONG_BATCHES = {"cpu": [], "cuda": [(1, 16000, 1), (1, 16000, 6), (1, 16000, 512), (8, 16000, 5, 600)]}
+SMALL_OP_TOKENS = {"cpu": [1, 8], "cuda": [1, 8, 48, 128]}
 
 
 class Bench:
@@ -113,12 +113,15 @@ class Bench:
                 "seconds": seconds,
             }
 
-    def attention(self, heads: tuple[int, int, int], rows: int, cached: int, new: int) -> dict[str, Any]:
-        """SDPA gets its best case: a preallocated rectangle of equal rows, with nothing to write."""
+    def attention(
+        self, heads: tuple[int, int, int], rows: int, cached: int, new: int, others: int | None = None
+    ) -> dict[str, Any]:
+        """SDPA gets its best case: a preallocated rectangle that holds every row, and nothing to write."""
         (query_heads, key_heads, dim), length = heads, cached + new
         count = -(-length // PAGE)
         pages = [range(row * count, (row + 1) * count) for row in range(rows)]
-        batch = RaggedBatch.plan([cached] * rows, [new] * rows, pages, self.device)
+        counts = [cached] + [others or cached] * (rows - 1)
+        batch = RaggedBatch.plan(counts, [new] * rows, pages, self.device)
         query, key, value = (self.random(rows * new, n, dim) for n in (query_heads, key_heads, key_heads))
         dense_query = query.view(rows, new, query_heads, dim).transpose(1, 2)
         mask = torch.ones(new, length, dtype=torch.bool, device=self.device).tril(cached) if new > 1 else None
@@ -130,7 +133,7 @@ class Bench:
             keys, values = (t.view(rows, key_heads, -1, dim)[:, :, :length] for t in (keys, values))
             return F.scaled_dot_product_attention(dense_query, keys, values, mask, enable_gqa=True)
 
-        flops = 2 * rows * query_heads * dim * new * (cached + length + 1)
+        flops = 2 * query_heads * dim * new * (2 * sum(counts) + rows * (new + 1))
         seconds = self.time({"ours": ours, "stock": stock}, [(rows * count, key_heads, PAGE, dim)] * 2, flops)
         median = seconds["ours"]["median"]
         return {
@@ -138,8 +141,9 @@ class Bench:
             "rows": rows,
             "cached": cached,
             "new": new,
+            "others": others,
             "speedup": seconds["stock"]["median"] / median,
-            "gb_per_s": 2 * rows * key_heads * length * dim * DTYPE.itemsize / median / 1e9,
+            "gb_per_s": 2 * key_heads * (sum(counts) + rows * new) * dim * DTYPE.itemsize / median / 1e9,
             "gflop_per_s": flops / median / 1e9,
             "seconds": seconds,
         }

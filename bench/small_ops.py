@@ -1,4 +1,4 @@
-"""Sampling, norm, rotary and gate for `bench.compute`, each against the separate ops that it replaces."""
+"""Sampling and the fused layers for `bench.compute`, each against the separate ops that it replaces."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec_kernels import gumbel_argmax
-from specdec_kernels.ops.fusions import gated, rms_norm, rotary
+from specdec_kernels.ops.fusions import add_rms_norm, gated, norm_rotary, qkv_linear, rms_norm, rotary
 from specdec_kernels.ops.sampling import drop_tail, keep_top_k
 
 
@@ -40,6 +40,16 @@ def _truncated(ops: list[partial[None]], logits: Tensor, backend: str) -> Tensor
 
 
 def layer_cases(tokens: int) -> Iterator[Case]:
-    yield Case("rms_norm", [(tokens, 4096), (4096,)], partial(rms_norm, epsilon=1e-6, weighting="rounded"))
-    yield Case("rotary", [(1, 32, tokens, 128), (1, 8, tokens, 128), *[(1, tokens, 128)] * 2], rotary)
+    hidden, norm = (tokens, 4096), {"epsilon": 1e-6, "weighting": "rounded"}
+    heads = [(1, 32, tokens, 128), (1, 8, tokens, 128), *[(1, tokens, 128)] * 2]
+    yield Case("rms_norm", [hidden, (4096,)], partial(rms_norm, **norm))
+    yield Case("add_rms_norm", [hidden, hidden, (4096,)], partial(add_rms_norm, **norm))
+    yield Case("rotary", heads, rotary)
+    yield Case("norm_rotary", [*heads, (128,), (128,)], partial(norm_rotary, **norm))
+    yield Case("qkv_linear", [hidden, (4096, 4096), (1024, 4096), (1024, 4096)], _projected)
     yield Case("gated", [(tokens, 12288)] * 2, partial(gated, activation="silu"))
+
+
+def _projected(x: Tensor, *weights: Tensor, backend: str) -> list[Tensor]:
+    """The reference is three calls of cuBLAS."""
+    return qkv_linear(x, list(weights), [None] * 3, backend)

@@ -46,7 +46,7 @@ def test_a_quick_run_writes_its_report(device, tmp_path):
 def test_each_small_op_takes_its_shapes():
     for case in (*small_ops.cases(2, "cpu"), *small_ops.layer_cases(2)):
         out = case.call(*map(torch.ones, case.shapes), backend="reference")
-        assert (out[0] if case.name == "rotary" else out).shape[0] == case.shapes[0][0]
+        assert (out if isinstance(out, torch.Tensor) else out[0]).shape[0] == case.shapes[0][0]
 
 
 def test_interleave_takes_turns_and_drops_the_warmup():
