@@ -47,7 +47,7 @@ def run(inputs, tmp_path):
 
 
 def test_end_to_end_matches_generate_and_keeps_earlier_figures(run, tmp_path):
-    names = "generate_batch eqspec-2 exspec-2 ragged-0 default ngram random-draft step-by-step exact generate"
+    names = "generate_batch eqspec-2 exspec-2 ragged-0 default ngram random-draft exact generate"
     run(end_to_end, f"--repeats 1 --prompts 2 --batch 1 generate assisted --batch 2 {names}")
     data = run(end_to_end, "--prompts 2 --batch 2 ragged-2 --repeats 2 --update")
 

@@ -4,10 +4,21 @@ import re
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """The small model's first two layers, with its tokenizer and settings."""
+    folder = tmp_path_factory.mktemp("shallow")
+    AutoModelForCausalLM.from_pretrained(SMALL, num_hidden_layers=2).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+    return str(folder)
 
 
 @pytest.mark.hub
@@ -16,10 +27,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     [page for page in PAGES if page.name != "jobs.md" and BLOCK.search(page.read_text())],
     ids=lambda page: page.name,
 )
-def test_examples_run(page):
-    names = {}
+def test_examples_run(page, shallow):
+    """Smaller models stand in. Only the guide's examples need a target whose answers make sense."""
+    names, target = {}, SMALL if page.name == "usage.md" else shallow
     for block in BLOCK.findall(page.read_text()):
-        exec(compile(block.replace("SmolLM2-1.7B", "SmolLM2-135M"), page.name, "exec"), names)
+        exec(compile(block.replace(SMALL, shallow).replace(LARGE, target), page.name, "exec"), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

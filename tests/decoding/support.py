@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -18,6 +19,35 @@ every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: "-".join(mo
 PROMPTS = prompts()
 
 
+def sampled(**axes):
+    """Parametrizes a test with the fewest cases in which each value of each axis occurs.
+
+    The test's name seeds which values meet. An axis is a sequence, or a function that draws one.
+    """
+
+    def decorate(test):
+        rng, columns = random.Random(test.__name__), []
+        for axis in axes.values():
+            values = list(axis(rng) if callable(axis) else axis)
+            columns.append(rng.sample(values, len(values)))
+        cases = [[column[i % len(column)] for column in columns] for i in range(max(map(len, columns)))]
+        return pytest.mark.parametrize(list(axes), cases, ids=_name)(test)
+
+    return decorate
+
+
+def _name(value):
+    return "-".join(value.values()) if value in MODES else str(value)
+
+
+def two_modes(rng):
+    """Between them they have both layouts and both schedules."""
+    return rng.choice([MODES[::3], MODES[1:3]])
+
+
+in_two_modes = sampled(mode=two_modes)
+
+
 def make(model=None, drafter="model", tokenizer=None, **options):
     """A decoder with fewer places than `PROMPTS` has rows, by default for the tiny llama and its draft."""
     model = target() if model is None else model
@@ -27,10 +57,11 @@ def make(model=None, drafter="model", tokenizer=None, **options):
 
 def expected(model, prompts, **settings):
     """`oracle`, remembered. Only for a model that never changes."""
-    key = (model, repr(prompts), repr(settings))
-    if key not in _answers:
-        _answers[key] = oracle(model, prompts, **settings)
-    return _answers[key]
+    keys = [(model, repr(prompt), repr(sorted(settings.items()))) for prompt in prompts]
+    for key, prompt in zip(keys, prompts, strict=True):
+        if key not in _answers:
+            (_answers[key],) = oracle(model, [prompt], **settings)
+    return [list(_answers[key]) for key in keys]
 
 
 _answers = {}

@@ -1,23 +1,24 @@
 import copy
+import functools
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.utils import counters
 
 from batchspec import Decoder, UnsupportedModelError
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
+from tests.decoding.support import assert_stock
 
 pytestmark = pytest.mark.eager  # the stand-in cannot record compiled kernels
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
-def without_inductor(monkeypatch):
-    """Tracing is the same under any backend, and Inductor takes most of the time."""
-    compile = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda *args, **kwargs: compile(*args, backend="aot_eager", **kwargs)
-    )
+def without_inductor(request, monkeypatch):
+    """Tracing is the same under any backend, and Inductor takes most of the time. A GPU keeps it."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
 
 
 def on(device, model):
@@ -29,7 +30,17 @@ def graphs():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_tokens_are_unchanged_with_no_breaks_and_few_compilations(device):
+def test_inductors_kernels_give_stocks_tokens(device):
+    """Scalar C++ spares it the trial builds for each instruction set, and the vector headers."""
+    model, batch, before = on(device, target()), prompts((3, 9, 1, 70, 6)), graphs()
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):
+        decoder = Decoder(model, "ngram", batch_size=3, num_draft_tokens=3, compile=True)
+        assert_stock(decoder, batch)
+    assert 1 <= graphs() - before <= 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tokens_are_unchanged_with_no_breaks_and_few_compilations(device, without_inductor):
     model, helper = on(device, target()), on(device, draft())
     counters.clear()
     decoder = Decoder(model, helper, batch_size=5, num_draft_tokens=3, compile=True, draft_quantization=None)

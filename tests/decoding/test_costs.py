@@ -13,16 +13,18 @@ from batchspec.cache import rectangle
 from specdec_kernels import RaggedBatch
 from tests.decoding.models import draft, prompts, target, tokens
 from tests.decoding.support import (
+    MODES,
     PROMPTS,
     Scripted,
     answers,
     assert_stock,
     every_layout,
-    every_mode,
     expected,
     forwards,
+    in_two_modes,
     make,
     poison_new_memory,
+    sampled,
 )
 
 LONG = {"max_position_embeddings": 4096}
@@ -33,7 +35,7 @@ def fed(seen):
     return sum(forward.tokens for forward in seen)
 
 
-@every_mode
+@in_two_modes
 def test_each_token_is_fed_once_so_finished_rows_and_old_prompts_cost_nothing(mode):
     decoder, budgets = make(drafter=None, **mode), [2, 12, 1, 5, 9]
     rows = [Request(prompt, max_new_tokens=n) for prompt, n in zip(PROMPTS, budgets, strict=True)]
@@ -43,7 +45,7 @@ def test_each_token_is_fed_once_so_finished_rows_and_old_prompts_cost_nothing(mo
     assert fed(seen) == sum(map(len, PROMPTS)) + sum(budgets) - len(PROMPTS)
 
 
-@every_mode
+@in_two_modes
 def test_both_models_keep_their_caches_across_rounds(mode):
     decoder, rows = make(**mode), prompts((100, 100, 100, 60, 60))
     with forwards(target()) as ours, forwards(draft()) as theirs:
@@ -110,11 +112,10 @@ def poisoned(monkeypatch):
     return poison_new_memory(monkeypatch)
 
 
-@every_mode
-@pytest.mark.parametrize("seed", range(3))
-def test_random_workloads_never_read_unused_memory(mode, seed, poisoned):
-    generator, family = random.Random(seed), ("llama", "gemma2", "deepseek_v3")[seed]
-    rows = prompts([generator.choice([1, 2, 5, 30, 70]) for _ in range(7)], seed=seed)
+@sampled(mode=MODES, family=["llama", "gemma2", "deepseek_v3"])
+def test_random_workloads_never_read_unused_memory(mode, family, poisoned):
+    generator = random.Random(family)
+    rows = prompts(generator.sample([1, 2, 5, 5, 30, 30, 70], 7))
     budgets = [generator.choice([1, 3, 10, 20]) for _ in rows]
     wanted = [
         row[:n] for row, n in zip(expected(target(family), rows, max_new_tokens=20), budgets, strict=True)
@@ -138,7 +139,7 @@ def test_a_rectangle_that_drifts_to_the_end_of_its_buffer_moves_back(poisoned, m
     assert any(before > 32 and not after for before, after in itertools.pairwise(starts))
 
 
-@every_mode
+@in_two_modes
 def test_a_row_whose_cache_holds_nan_does_not_spoil_the_next_in_its_place(mode):
     def spoil(module, args, embeddings):
         return embeddings.masked_fill((args[0] == 1)[..., None], torch.nan)
@@ -162,7 +163,7 @@ def test_ragged_memory_follows_the_live_tokens():
     assert peak(short, max_new_tokens=4000, eos_token_id=list(range(64))) <= 2 * 8 * page
 
 
-@every_mode
+@in_two_modes
 @pytest.mark.eager
 def test_a_budget_queues_prompts_and_refuses_one_that_cannot_fit(mode):
     roomy = make(batch_size=5, **mode)

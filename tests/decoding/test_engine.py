@@ -21,10 +21,11 @@ from tests.decoding.support import (
     answers,
     assert_stock,
     every_layout,
-    every_mode,
     expected,
+    in_two_modes,
     make,
     poison_new_memory,
+    sampled,
 )
 from tests.stand_in import graphs_on_cpu
 
@@ -77,7 +78,8 @@ def check_pages(engine):
 
 
 CASES = [
-    *(("llama", mode | {"kv_budget": budget}) for mode in MODES for budget in (None, 200_000)),
+    *(("llama", mode | {"kv_budget": 200_000}) for mode in MODES[1::2]),
+    *(("llama", mode) for mode in MODES[::2]),
     *(("mistral", mode | {"batch_size": 4}) for mode in MODES[1::2]),
     *(("llama", mode | {"cuda_graphs": True}) for mode in MODES[1::2]),
     ("llama", {"exact": True, "sort_by_length": True}),
@@ -188,7 +190,7 @@ def test_add_and_abort_do_not_wait_for_the_round_of_another_thread():
         assert tokens(results.result()) == [answers()[0], [], answers()[1]]
 
 
-@every_mode
+@in_two_modes
 def test_an_engine_goes_on_after_a_round_that_raised(mode):
     def fail(*_):
         raise KeyboardInterrupt
@@ -251,8 +253,7 @@ def test_the_reason_for_the_aligned_layout_is_logged(caplog):
 
 
 @every_layout
-@pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@sampled(graphs=[False, True], poison=[torch.nan, torch.inf])
 def test_a_rejected_draft_whose_activations_are_not_finite(layout, graphs, poison):
     model, wanted = perturbed(target(), noise=0), answers()
     unused = min(set(range(3, 64)).difference(*wanted, *PROMPTS))

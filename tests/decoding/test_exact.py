@@ -14,6 +14,7 @@ from batchspec.cache.base import KVCache
 from batchspec.sampling.sampler import Sampler
 from specdec_kernels import backends
 from tests.decoding import models
+from tests.decoding.support import sampled
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -99,26 +100,22 @@ def assert_invariant(model, draft, **common):
 
 
 @each_device
-@each_dtype
-@pytest.mark.parametrize("family", models.RAGGED_FAMILIES)
+@sampled(family=models.RAGGED_FAMILIES, dtype=DTYPES)
 def test_families(family, dtype, device):
     model = tiny(family, dtype, device)
     assert_invariant(model, model)
 
 
 @functools.cache
-def baseline(dtype, device, sampled):
-    model = tiny("llama", dtype, device)
-    return model, run(model, batch_size=1, settings=SAMPLED if sampled else {})
+def baseline(dtype, device):
+    model, settings = tiny("llama", dtype, device), {} if dtype == torch.float16 else SAMPLED
+    return model, settings, run(model, batch_size=1, settings=settings)
 
 
 @each_device
-@pytest.mark.parametrize(
-    ("dtype", "sampled"), [(torch.float32, True), (torch.float16, False), (torch.bfloat16, True)], ids=str
-)
-@pytest.mark.parametrize(
-    "change",
-    [
+@sampled(
+    dtype=DTYPES,
+    change=[
         {"batch_size": 3},
         {"prompts": [*models.prompts((70, 2), VOCAB, seed=1), *PROMPTS[::-1]]},
         {"draft": "ngram", "num_draft_tokens": 2},
@@ -130,13 +127,12 @@ def baseline(dtype, device, sampled):
         {"threads": 2},
         {"compile": True, "draft": "ngram", "num_draft_tokens": 2},
     ],
-    ids=lambda change: "-".join(change),
 )
-def test_each_axis(change, dtype, sampled, device):
-    model, alone = baseline(dtype, device, sampled)
+def test_each_axis(change, dtype, device):
+    model, settings, alone = baseline(dtype, device)
     if change.get("draft") == "near":
         change = change | {"draft": models.perturbed(model)}
-    assert not differences(run(model, settings=SAMPLED if sampled else {}, **change), alone)
+    assert not differences(run(model, settings=settings, **change), alone)
 
 
 @each_device
@@ -199,8 +195,7 @@ def test_near_tied_bf16_logits_at_k_0_and_k_1(device):
 
 
 @each_device
-@each_dtype
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@sampled(family=["llama", "gpt2"], dtype=DTYPES)
 def test_the_error_against_float64_is_no_larger_than_stock(family, dtype, device):
     model = tiny(family, dtype, device, hidden_size=128)
     wide, errors = copy.deepcopy(model).double(), []

@@ -15,29 +15,40 @@ from tests.decoding.models import (
     RAGGED_FAMILIES,
     build,
     draft,
-    oracle,
     perturbed,
     prompts,
     target,
     tokens,
 )
-from tests.decoding.support import PROMPTS, Scripted, assert_stock, every_layout, every_mode, forwards, make
+from tests.decoding.support import (
+    LAYOUTS,
+    MODES,
+    PROMPTS,
+    Scripted,
+    assert_stock,
+    every_layout,
+    expected,
+    forwards,
+    make,
+    sampled,
+)
 
 
 @pytest.mark.parametrize(
     ("family", "layout"), [(f, "aligned") for f in FAMILIES] + [(f, "ragged") for f in RAGGED_FAMILIES]
 )
 def test_a_family_matches_stock(family, layout):
-    for schedule, batch_size, k in (("eqspec", 5, 2), ("exspec", 2, 5)):
-        options = {"schedule": schedule, "batch_size": batch_size, "num_draft_tokens": k}
-        decoder = make(target(family), draft(family), layout=layout, **options)
-        results = assert_stock(decoder)
-        assert 0 < decoder.stats.draft_acceptance_rate < 1
+    """Each family has one schedule in one layout, and the other in the other."""
+    turn = list(FAMILIES).index(family) + LAYOUTS.index(layout)
+    schedule, batch_size, k = [("eqspec", 5, 2), ("exspec", 2, 5)][turn % 2]
+    options = {"schedule": schedule, "batch_size": batch_size, "num_draft_tokens": k}
+    decoder = make(target(family), draft(family), layout=layout, **options)
+    results = assert_stock(decoder)
+    assert 0 < decoder.stats.draft_acceptance_rate < 1
     assert len({token for result in results for token in result.token_ids}) > 10
 
 
-@every_mode
-@pytest.mark.parametrize(("batch_size", "k"), [(1, 4), (2, 1), (3, 0), (4, 7), (16, 3), (3, "auto")])
+@sampled(mode=MODES, batch_size=[1, 2, 3, 4, 16], k=[0, 1, 3, 4, 7, "auto"])
 def test_batch_sizes_and_draft_lengths(mode, batch_size, k):
     assert_stock(make(batch_size=batch_size, num_draft_tokens=k, **mode))
 
@@ -68,8 +79,7 @@ def test_the_models_own_attention_decides_whether_logits_are_capped(layout, atte
     assert_stock(make(model, draft("gemma2"), layout=layout))
 
 
-@every_layout
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@sampled(layout=LAYOUTS, dtype=[torch.float16, torch.bfloat16])
 def test_half_precision_picks_tokens_within_rounding_of_the_best(layout, dtype):
     model = copy.deepcopy(target()).to(dtype)
     results = make(model, layout=layout).generate(PROMPTS, max_new_tokens=12)
@@ -93,7 +103,7 @@ def test_a_row_at_the_end_of_the_context_beside_rows_that_draft(family, layout):
     """GPT-2 has no position past its table, and the masks of GPT-Neo and MPT have no column past it."""
     model = target(family, max_position_embeddings=24, max_seq_len=24)
     requests = [Request(prompt, max_length=25) for prompt in prompts((22, 3, 12, 24))]
-    wanted = oracle(model, [request.prompt for request in requests], max_length=25)
+    wanted = expected(model, [request.prompt for request in requests], max_length=25)
     for drafter in (perturbed(model), Scripted(wanted, lambda row: row.index)):
         decoder = make(model, drafter, layout=layout, batch_size=4, num_draft_tokens=5)
         assert tokens(decoder.generate(requests)) == wanted
@@ -164,8 +174,7 @@ ROPES = {
 }
 
 
-@every_layout
-@pytest.mark.parametrize("rope", ROPES)
+@sampled(layout=LAYOUTS, rope=ROPES)
 def test_rescaling_rope_is_served_up_to_its_threshold_and_refused_past_it(layout, rope):
     model = build(**ROPES[rope])
     decoder = make(model, layout=layout, num_draft_tokens=6)

@@ -23,15 +23,17 @@ from batchspec.runtime.graphs import Graphs
 from batchspec.runtime.step import Step
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
 from tests.decoding.support import (
+    LAYOUTS,
     PROMPTS,
     Scripted,
     answers,
     assert_stock,
     every_layout,
-    every_mode,
     expected,
+    in_two_modes,
     make,
     poison_new_memory,
+    sampled,
 )
 from tests.host_work import counting_replays, decode_round, one_round
 from tests.stand_in import StandIn
@@ -62,7 +64,7 @@ def bench(request):
         yield made
 
 
-@every_mode
+@in_two_modes
 def test_greedy_and_sampled_output_is_unchanged_and_graphs_serve_the_next_call(bench, mode, monkeypatch):
     poison_new_memory(monkeypatch)
     decoder = bench.make(**mode)
@@ -104,8 +106,7 @@ def test_windows_and_position_tables_up_to_the_end_of_the_context(bench, family,
     assert bench.counts["replays"]
 
 
-@every_layout
-@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2", "lfm2"])
+@sampled(layout=LAYOUTS, family=["qwen3_5_text", "mamba2", "lfm2"])
 def test_recurrent_state_advances_once_however_often_a_step_runs(bench, family, layout, monkeypatch):
     """LFM2's journal is too short for a token and 7 drafts, so some of its rounds are not replayed."""
     poison_new_memory(monkeypatch)
@@ -136,16 +137,14 @@ def test_exact_output_is_the_same_with_graphs_and_without(bench):
     assert graphed.generate(PROMPTS, **settings) == eager.generate(PROMPTS, **settings)
 
 
-@every_layout
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}], ids=bool)
+@sampled(layout=LAYOUTS, settings=[{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}])
 def test_a_decode_round_issues_few_ops_and_waits_once(bench, layout, settings):
     decoder = bench.make(layout=layout, num_draft_tokens=8, batch_size=4)
     work = decode_round(decoder, bench.counts, 4, **settings)
     assert work["ops"] <= 100 and (work["replays"], work["downloads"]) == (8 + 2, 1)
 
 
-@every_layout
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}], ids=bool)
+@sampled(layout=LAYOUTS, settings=[{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}])
 def test_a_round_without_graphs_waits_once_too(bench, layout, settings):
     work = decode_round(bench.make(layout=layout, cuda_graphs=False), bench.counts, 3, **settings)
     assert work["ops"] > 100 and (work["replays"], work["downloads"]) == (0, 1)
@@ -222,8 +221,7 @@ def test_a_prompt_that_cannot_be_captured_leaves_the_rounds_their_graphs(bench, 
     monkeypatch.undo()
 
 
-@every_layout
-@pytest.mark.parametrize("drafter", [None, "ngram", "model"])
+@sampled(layout=LAYOUTS, drafter=[None, "ngram", "model"])
 def test_a_round_waits_once_whatever_its_draft_and_its_moves(bench, layout, drafter):
     decoder = bench.make(drafter=drafter, layout=layout, window=4)
     with decoder.engine(max_new_tokens=20) as engine:

@@ -6,7 +6,7 @@ import transformers
 from transformers import DynamicCache, StoppingCriteriaList
 
 from tests.decoding.models import PAD, TEXT_VOCAB, build, draft, target, tokenizer, tokens
-from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, forwards, left_padded, make
+from tests.decoding.support import PROMPTS, answers, every_layout, forwards, in_two_modes, left_padded, make
 
 INPUTS = left_padded(PROMPTS)
 WIDTH = INPUTS["input_ids"].shape[1]
@@ -22,7 +22,7 @@ def new_tokens(decoder, **settings):
     return decoder.target.generate(**INPUTS, **settings, custom_generate=decoder)[:, WIDTH:].tolist()
 
 
-@every_mode
+@in_two_modes
 def test_a_padded_batch_whose_rows_end_at_different_times(mode):
     decoder = make(**mode)
     ours, stock = both(decoder, max_new_tokens=12, eos_token_id=[answers()[0][2], answers()[1][5]])

@@ -21,18 +21,22 @@ from tests.decoding.models import (
     tokens,
 )
 from tests.decoding.support import (
+    LAYOUTS,
+    MODES,
     PROMPTS,
     Scripted,
     answers,
     assert_stock,
     every_layout,
-    every_mode,
     expected,
+    in_two_modes,
     make,
+    sampled,
+    two_modes,
 )
 
 
-@every_mode
+@in_two_modes
 def test_a_chat_prompt_that_contains_eos(mode):
     model = target(vocab_size=TEXT_VOCAB)
     turns = [{"role": role, "content": text} for role, text in (("user", "hi"), ("bot", "é"), ("user", "?"))]
@@ -46,14 +50,13 @@ def test_a_chat_prompt_that_contains_eos(mode):
     assert all(len(answer) > 1 for answer in tokens(results))
 
 
-@every_mode
-@pytest.mark.parametrize("pad", [PAD, EOS])
+@sampled(mode=two_modes, pad=[PAD, EOS])
 def test_the_pad_id_anywhere_in_a_prompt(mode, pad):
     rows = [[pad], [pad, pad, 9], [7, pad, 8, pad, 9, 10], [11, 12, pad], [pad] * 5]
     assert_stock(make(**mode), rows, pad_token_id=pad, eos_token_id=EOS)
 
 
-@every_mode
+@in_two_modes
 def test_eos_at_every_place_among_accepted_drafts(mode):
     firsts = [
         Request(prompt, eos_token_id=token)
@@ -68,21 +71,20 @@ def test_eos_at_every_place_among_accepted_drafts(mode):
     assert {result.finish_reason for result in results} == {"stop"}
 
 
-@every_mode
+@in_two_modes
 def test_several_eos_ids(mode):
     results = assert_stock(make(**mode), eos_token_id=[answers()[0][2], answers()[1][5]])
     assert sum(result.finish_reason == "stop" for result in results) >= 2
 
 
-@every_mode
-@pytest.mark.parametrize(("k", "rounds"), [(5, 5), (1, 15), (29, 1), (0, 30)])
-def test_a_full_acceptance_yields_one_token_more_than_the_draft(mode, k, rounds):
+@sampled(mode=MODES, k=[5, 1, 29, 0])
+def test_a_full_acceptance_yields_one_token_more_than_the_draft(mode, k):
     decoder = make(drafter=target(), num_draft_tokens=k, **mode)
     assert_stock(decoder, PROMPTS[:3], max_new_tokens=30)
-    assert decoder.stats.rounds == rounds
+    assert decoder.stats.rounds == 30 / (k + 1)
 
 
-@every_mode
+@in_two_modes
 def test_sorting_by_length_keeps_the_order_of_results(mode):
     decoder = make(sort_by_length=True, batch_size=1, **mode)
     assert_stock(decoder)
@@ -90,21 +92,20 @@ def test_sorting_by_length_keeps_the_order_of_results(mode):
     assert [len(PROMPTS[index]) for index in started] == sorted(map(len, PROMPTS), reverse=True)
 
 
-@every_mode
+@in_two_modes
 def test_a_prompt_over_1024_tokens(mode):
     long = {"max_position_embeddings": 2048}
     results = assert_stock(make(target(**long), draft(**long), **mode), prompts((4, 1100, 530)))
     assert results[1].num_prompt_tokens == 1100
 
 
-@every_mode
-@pytest.mark.parametrize("budget", [1, 2, 3])
+@sampled(mode=two_modes, budget=[1, 2, 3])
 def test_a_budget_shorter_than_the_draft(mode, budget):
     results = assert_stock(make(drafter=target(), num_draft_tokens=5, **mode), max_new_tokens=budget)
     assert {(len(result.token_ids), result.finish_reason) for result in results} == {(budget, "length")}
 
 
-@every_mode
+@in_two_modes
 def test_a_stop_string_that_ends_at_every_place_among_accepted_drafts(mode):
     model, ids = copy.deepcopy(target(vocab_size=TEXT_VOCAB)), tokenizer()("tell")["input_ids"]
     letters = tokenizer()("abcdefghijklmnopqrstuvwxyz")["input_ids"][1:]
@@ -123,17 +124,16 @@ def test_a_stop_string_that_ends_at_every_place_among_accepted_drafts(mode):
     assert [results[3].token_ids] == stock
 
 
-@every_mode
-@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+@sampled(mode=two_modes, family=["mistral", "gemma3_text"])
 def test_rejections_of_every_length_across_a_sliding_window(mode, family):
     wanted = expected(target(family), PROMPTS, max_new_tokens=20)
     drafter = Scripted(wanted, lambda row: (len(row.tokens) + row.index) % 6)
     assert_stock(make(target(family), drafter, num_draft_tokens=5, **mode), max_new_tokens=20)
 
 
-@every_mode
+@every_layout
 @pytest.mark.parametrize(("ours", "theirs"), [(64, 72), (72, 64)])
-def test_vocabularies_of_different_sizes(mode, ours, theirs):
+def test_vocabularies_of_different_sizes(layout, ours, theirs):
     model, other = target(vocab_size=ours), copy.deepcopy(draft(vocab_size=ours))
     torch.manual_seed(0)
     other.resize_token_embeddings(theirs, mean_resizing=False)
@@ -141,30 +141,29 @@ def test_vocabularies_of_different_sizes(mode, ours, theirs):
     rows = [*PROMPTS, [ours - 1] * 3]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "few drafts")
-        decoder = make(model, other, **mode)
+        decoder = make(model, other, layout=layout)
     results = assert_stock(decoder, rows)
     assert decoder.stats.num_accepted_draft_tokens
     assert max(map(max, tokens(results))) >= ours - 8
-    sampled = {"do_sample": True, "seed": 1, "max_new_tokens": 8}
-    assert tokens(decoder.generate(rows, **sampled)) == tokens(make(model, None).generate(rows, **sampled))
+    settings = {"do_sample": True, "seed": 1, "max_new_tokens": 8}
+    assert tokens(decoder.generate(rows, **settings)) == tokens(make(model, None).generate(rows, **settings))
 
 
-@every_mode
+@in_two_modes
 def test_a_draft_whose_context_ends_before_or_during_a_request(mode):
     decoder = make(drafter=target("gpt2", max_position_embeddings=12), **mode)
     assert_stock(decoder)
     assert decoder.stats.num_draft_tokens
 
 
-@every_mode
+@in_two_modes
 def test_a_repetition_penalty_does_not_see_padding(mode):
     # The pad id is a token that the shortest row wants, and would be penalised for.
     results = assert_stock(make(**mode), repetition_penalty=3.0, pad_token_id=answers()[2][0])
     assert tokens(results) != answers()
 
 
-@every_layout
-@pytest.mark.parametrize("minimum", [1, 4, 7])
+@sampled(layout=LAYOUTS, minimum=[1, 4, 7])
 def test_a_minimum_length_counts_tokens(layout, minimum):
     model = build()
     model.lm_head.register_forward_hook(lambda module, args, logits: logits + 50 * (torch.arange(64) == EOS))

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from batchspec import Request
 from batchspec.cache import pages
 from tests.decoding.models import build, draft, oracle, prompts, target, tokens
-from tests.decoding.support import assert_stock, every_layout, every_mode, forwards, make
+from tests.decoding.support import assert_stock, every_layout, forwards, in_two_modes, make
 from tests.decoding.test_costs import LONG, TOKEN_BYTES, fed
 from tests.decoding.test_engine import SHARING, STEM, drain
 
@@ -33,7 +33,7 @@ def test_both_models_read_a_common_prefix_once(schedule, common):
     assert fed(theirs) == distinct and distinct + 5 <= fed(ours) <= distinct + 10
 
 
-@every_mode
+@in_two_modes
 def test_the_samples_of_one_prompt_are_prefilled_once(mode):
     settings = {"do_sample": True, "seed": 1, "num_return_sequences": 8, "max_new_tokens": 3}
     sharing, apart = (make(drafter=None, batch_size=8, prefix_sharing=on, **mode) for on in (True, False))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchspec import Decoder
 from tests.decoding.models import tokens
-from tests.decoding.support import every_mode, expected
+from tests.decoding.support import expected, in_two_modes
 
 pytestmark = pytest.mark.hub
 
@@ -24,9 +24,13 @@ TASKS = ("writing", "translation", "summarization", "qa", "math_reasoning", "rag
 
 @pytest.fixture(scope="module")
 def smol():
-    names = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M")]
-    models = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in names]
-    return *models, AutoTokenizer.from_pretrained(names[0])
+    """The draft is the same model without two of its middle layers."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, draft = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for _ in range(2))
+    for layer in draft.model.layers[14:16]:
+        layer.mlp.down_proj.weight.data.zero_()
+        layer.self_attn.o_proj.weight.data.zero_()
+    return model, draft, AutoTokenizer.from_pretrained(name)
 
 
 def assert_stock_answers(smol, questions, mode):
@@ -36,18 +40,18 @@ def assert_stock_answers(smol, questions, mode):
     decoder = Decoder(*smol, batch_size=2, num_draft_tokens=3, **mode)
     results = decoder.generate(chats, max_new_tokens=12)
     assert tokens(results) == expected(model, ids, max_new_tokens=12)
-    assert decoder.stats.draft_acceptance_rate > 0.3
+    assert 0.3 < decoder.stats.draft_acceptance_rate < 1
     return results
 
 
-@every_mode
+@in_two_modes
 def test_chats(smol, mode):
     first, _, last = assert_stock_answers(smol, QUESTIONS, mode)
     assert "Paris" in first.text and "<|im_end|>" not in first.text
     assert (first.finish_reason, last.finish_reason) == ("stop", "length")
 
 
-@every_mode
+@in_two_modes
 @pytest.mark.skipif(not os.environ.get("SPEC_BENCH"), reason="SPEC_BENCH is not set")
 def test_spec_bench(smol, mode):
     rows = [json.loads(line) for line in Path(os.environ["SPEC_BENCH"]).read_text("utf-8").splitlines()]

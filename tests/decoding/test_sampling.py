@@ -11,7 +11,16 @@ from batchspec.sampling import choice as sampling
 from batchspec.sampling.noise import derive
 from specdec_kernels.reference.sampling import gumbel
 from tests.decoding.models import draft, target, tokens
-from tests.decoding.support import PROMPTS, answers, every_layout, every_mode, make
+from tests.decoding.support import (
+    LAYOUTS,
+    PROMPTS,
+    answers,
+    every_layout,
+    in_two_modes,
+    make,
+    sampled,
+    two_modes,
+)
 
 SAMPLED = {"do_sample": True, "max_new_tokens": 10}
 VOCAB, DRAWS = 8, 1000
@@ -100,8 +109,7 @@ def test_the_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens()
     assert torch.equal(gumbel(torch.tensor(keys[5:6]), 30)[0], noise[0, 5, :30])
 
 
-@every_mode
-@pytest.mark.parametrize("extra", [{"top_p": 0.9}, {"repetition_penalty": 1.3}], ids=["warped", "processed"])
+@sampled(mode=two_modes, extra=[{"top_p": 0.9}, {"repetition_penalty": 1.3}])
 def test_a_seeded_output_depends_on_nothing_else(mode, extra):
     settings = SAMPLED | extra | {"seed": [11, -2, 2**70, 0, 11]}
     wanted = tokens(make(drafter=None, batch_size=1, layout="aligned").generate(PROMPTS, **settings))
@@ -120,7 +128,7 @@ def test_the_draft_shares_the_targets_noise(layout):
     assert decoder.stats.draft_acceptance_rate == 1
 
 
-@every_mode
+@in_two_modes
 def test_seeded_unseeded_and_greedy_rows_together(mode):
     decoder, prompt = make(batch_size=5, **mode), PROMPTS[1]
     rows = [
@@ -158,10 +166,7 @@ def test_the_narrowest_sampling_is_greedy(settings):
     )
 
 
-@every_layout
-@pytest.mark.parametrize(
-    "settings", [{}, {"do_sample": True, "top_k": 5}, {"repetition_penalty": 2.0}], ids=str
-)
+@sampled(layout=LAYOUTS, settings=[{}, {"do_sample": True, "top_k": 5}, {"repetition_penalty": 2.0}])
 def test_logprobs_are_the_models_own_before_any_processing(layout, settings):
     rows = [Request(prompt, logprobs=i != 1) for i, prompt in enumerate(PROMPTS)]
     results = make(layout=layout).generate(

@@ -7,7 +7,16 @@ import pytest
 
 from batchspec import Request
 from tests.decoding.models import BOS, EOS, TEXT_VOCAB, draft, oracle, target, tokenizer, tokens
-from tests.decoding.support import PROMPTS, Scripted, answers, every_layout, every_mode, make
+from tests.decoding.support import (
+    PROMPTS,
+    Scripted,
+    answers,
+    every_layout,
+    in_two_modes,
+    make,
+    sampled,
+    two_modes,
+)
 
 
 def text_decoder(drafter=None, **options):
@@ -22,8 +31,7 @@ def forced(text, k, **settings):
     return list(decoder.stream([[BOS]], max_new_tokens=99, **settings))
 
 
-@every_mode
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "seed": 0, "num_return_sequences": 2}], ids=str)
+@sampled(mode=two_modes, settings=[{}, {"do_sample": True, "seed": 0, "num_return_sequences": 2}])
 def test_updates_add_up_to_the_results(mode, settings):
     decoder, texts = text_decoder(draft(vocab_size=TEXT_VOCAB), **mode), ["a", "the second", "é", "four"]
     by_row = defaultdict(list)
@@ -84,7 +92,7 @@ def test_held_back_text_is_shown_as_soon_as_it_is_safe():
     assert [update.text for update in forced("aENx", 0, stop_strings="END")] == ["a", "", "", "ENx", ""]
 
 
-@every_mode
+@in_two_modes
 def test_prompts_are_read_only_as_places_free_up(mode):
     read = itertools.count()
     endless = (PROMPTS[next(read) % 5] for _ in itertools.count())

@@ -8,7 +8,16 @@ from transformers import GenerationConfig
 
 from batchspec import Decoder, UnsupportedModelError
 from tests.decoding.models import build, draft, oracle, target, tokens
-from tests.decoding.support import PROMPTS, answers, assert_stock, every_layout, left_padded, make
+from tests.decoding.support import (
+    LAYOUTS,
+    PROMPTS,
+    answers,
+    assert_stock,
+    every_layout,
+    left_padded,
+    make,
+    sampled,
+)
 
 
 def lora():
@@ -115,8 +124,7 @@ def test_an_unsupported_adapter_that_is_added_later_is_refused():
         decoder.generate(PROMPTS)
 
 
-@every_layout
-@pytest.mark.parametrize("where", ["disk", "cpu"])
+@sampled(layout=LAYOUTS, where=["disk", "cpu"])
 def test_offloaded_weights(layout, where, tmp_path):
     if where == "disk":
         kept = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"]

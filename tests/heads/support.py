@@ -1,6 +1,7 @@
 """Runs a decoder whose head's drafts are recorded, and replaced by ones of scripted quality."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from unittest import mock
 
@@ -11,7 +12,8 @@ from batchspec.drafters.heads.proposer import HeadProposer
 from batchspec.runtime.capture import CAPTURES
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sampler import Sampler
-from tests.decoding.models import oracle, prompts, tokens
+from tests.decoding.models import prompts, tokens
+from tests.decoding.support import expected
 
 PROMPTS = prompts((3, 9, 1, 14))
 
@@ -68,19 +70,29 @@ def recording(answers, logits=True):
         yield drafted
 
 
+def oracle_logits(case, found):
+    """What the head's oracle gives for a recorded draft. Many tests meet the same ones."""
+    return _remembered(case.oracle, tuple(found.history), tuple(found.tokens))
+
+
+@functools.cache
+@torch.no_grad()
+def _remembered(oracle, history, draft):
+    return oracle(list(history), list(draft))
+
+
 def assert_drafts_as_oracle(case, decoder, prompts=PROMPTS, new_tokens=9, logits=True):
     """The output is the target's, and each round's draft for each row is that of the head's oracle."""
-    answers = oracle(case.target, prompts, max_new_tokens=new_tokens)
+    answers = expected(case.target, prompts, max_new_tokens=new_tokens)
     with recording(answers, logits) as drafted:
         assert tokens(decoder.generate(prompts, max_new_tokens=new_tokens)) == answers
     stats = decoder.stats
     assert 0 < stats.num_accepted_draft_tokens < stats.num_draft_tokens
     for prompt in prompts:
         assert any(found.history[: len(prompt)] == prompt for found in drafted)
-    with torch.no_grad():
-        for found in drafted:
-            expected = case.oracle(found.history, found.tokens)
-            assert found.tokens == expected.argmax(-1).tolist()
-            if logits and "cpu" not in CAPTURES:
-                torch.testing.assert_close(found.logits, expected, rtol=0, atol=5e-4)
+    for found in drafted:
+        wanted = oracle_logits(case, found)
+        assert found.tokens == wanted.argmax(-1).tolist()
+        if logits and "cpu" not in CAPTURES:
+            torch.testing.assert_close(found.logits, wanted, rtol=0, atol=5e-4)
     return drafted

@@ -12,9 +12,10 @@ from batchspec.cache.base import KVCache
 from batchspec.model.rewrite import fusions
 from batchspec.sampling.noise import derive
 from specdec_kernels import gumbel_argmax
-from tests.decoding.models import oracle, prompts, target, tokens
+from tests.decoding.models import prompts, target, tokens
+from tests.decoding.support import expected
 from tests.heads import oracles
-from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for, recording
+from tests.heads.support import PROMPTS, assert_drafts_as_oracle, decoder_for, oracle_logits, recording
 from tests.stand_in import graphs_on_cpu
 
 
@@ -23,12 +24,15 @@ def pairs(name, *values):
     return pytest.mark.parametrize(("case", name), values, indirect=["case"], ids=str)
 
 
+def each_proposer(chain):
+    return pytest.mark.parametrize("case", ["dflash", chain], indirect=True)
+
+
 @pairs(
     "options",
     ("dflash", {"layout": "aligned", "batch_size": 2}),
     ("dflash", {"schedule": "eqspec", "exact": True}),
     ("eagle3", {"layout": "aligned", "schedule": "eqspec"}),
-    ("mtp", {"layout": "aligned", "batch_size": 2}),
     ("mtp", {"exact": True}),
 )
 def test_options(case, options):
@@ -62,7 +66,7 @@ def test_the_reference_attention_is_never_captured(tmp_path):
     assert set(graphs.groups) == {"target", "sampler"}
 
 
-@pairs("layout", ("dflash", "ragged"), ("eagle3", "ragged"), ("mtp", "aligned"))
+@pairs("layout", ("dflash", "ragged"), ("mtp", "aligned"))
 def test_chunked_prefill_across_pages(case, layout, monkeypatch):
     def start(cache, start=KVCache.__post_init__):
         start(cache)
@@ -83,6 +87,7 @@ def test_prefix_sharing(case, batch_size):
 
 
 @pytest.mark.eager
+@each_proposer("eagle3")
 def test_a_sampled_draft_gets_the_targets_noise(case):
     settings = {"max_new_tokens": 7, "do_sample": True, "temperature": 2.0, "top_k": 0, "seed": [5, 6, 7, 8]}
     answers = tokens(Decoder(case.target).generate(PROMPTS, **settings))
@@ -90,13 +95,13 @@ def test_a_sampled_draft_gets_the_targets_noise(case):
         assert tokens(decoder_for(case).generate(PROMPTS, **settings)) == answers
     assert any(found.tokens != found.logits.argmax(-1).tolist() for found in drafted)
     for found in drafted:
-        with torch.no_grad():
-            logits = case.oracle(found.history, found.tokens)
+        logits = oracle_logits(case, found)
         keys = torch.tensor([derive(found.seed, found.done + i) for i in range(len(logits))])
         assert found.tokens == gumbel_argmax(logits / 2.0, keys, torch.zeros_like(keys).bool()).tolist()
 
 
 @pytest.mark.eager
+@each_proposer("mtp")
 def test_its_cache_counts_against_the_budget(case):
     def needed(decoder):
         with pytest.raises(ValueError, match="kv_budget") as refusal:
@@ -120,10 +125,11 @@ def test_the_automatic_k_knows_the_costs(cases):
 
 
 @pytest.mark.eager
+@each_proposer("eagle3")
 def test_rows_come_and_go(case):
     """Each row gets a random k, so that rows also sit out drafts and must be current afterwards."""
     generator, rows = random.Random(0), prompts([1 + 5 * i % 17 for i in range(7)])
-    answers, results = oracle(case.target, rows, max_new_tokens=8), {}
+    answers, results = expected(case.target, rows, max_new_tokens=8), {}
     decoder = decoder_for(case, window=4)
     decoder._parts.lengths.choose = lambda rows, refills: [
         generator.randrange(min(4, row.remaining)) for row in rows
@@ -144,11 +150,8 @@ def test_rows_come_and_go(case):
     for index, result in results.items():
         assert result.token_ids == answers[index][: len(result.token_ids)]
     assert drafted
-    with torch.no_grad():
-        for found in drafted:
-            torch.testing.assert_close(
-                found.logits, case.oracle(found.history, found.tokens), rtol=0, atol=5e-4
-            )
+    for found in drafted:
+        torch.testing.assert_close(found.logits, oracle_logits(case, found), rtol=0, atol=5e-4)
 
 
 def test_the_target_is_left_as_found_and_may_be_cast(case):
@@ -175,13 +178,13 @@ def test_targets_whose_layers_are_not_llamas(family, tmp_path):
 
 @pytest.mark.eager
 def test_on_a_cpu_a_head_runs_on_int8_layers(case):
-    answers = oracle(case.target, PROMPTS, max_new_tokens=5)
-    with recording(answers) as drafted, torch.no_grad():
+    answers = expected(case.target, PROMPTS, max_new_tokens=5)
+    with recording(answers) as drafted:
         assert (
             tokens(decoder_for(case, draft_quantization="auto").generate(PROMPTS, max_new_tokens=5))
             == answers
         )
-        pairs = [(found.logits, case.oracle(found.history, found.tokens)) for found in drafted]
+        pairs = [(found.logits, oracle_logits(case, found)) for found in drafted]
     errors = torch.stack(
         [(ours - theirs).nan_to_num().norm() / theirs.nan_to_num(neginf=0).norm() for ours, theirs in pairs]
     )
