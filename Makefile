@@ -3,11 +3,13 @@ VENV ?= .venv
 PART ?= tests
 BIN := $(abspath $(VENV))/bin
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+# Some tests start threads of their own, which must not spin on a core that another worker needs.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q \
+	-n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 TORCH := $(shell grep -o -m 1 "torch==[0-9.]*" pyproject.toml)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup test test-oldest test-clients families lint gpu-check
+.PHONY: demo setup test test-graphs test-oldest test-clients families lint gpu-check
 
 demo: $(VENV)/.demo $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -18,12 +20,16 @@ setup: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles $(VENV)/.oldest
 test: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles
 	PYTHONPATH=$(abspath $(VENV))/oracles $(PYTEST) $(ARGS)
 
+# Graphs are the default on a GPU, so a fixed sample of the decoding tests runs again through their stand-in.
+test-graphs: $(VENV)/.dev $(VENV)/.built $(VENV)/.oracles
+	PYTHONPATH=$(abspath $(VENV))/oracles $(PYTEST) -n 0 --graphs --sample 50 -m "not hub and not gpu" \
+		tests/decoding tests/heads tests/requests --ignore tests/decoding/test_graphs.py $(ARGS)
+
 # What depends on transformers or Triton, again on their oldest supported releases. Those shadow the
 # environment's own, whose pytest plugins would then not load.
 test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
 	PYTHONPATH=$(abspath $(VENV))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(PYTEST) -p xdist.plugin -m "not hub" tests/decoding tests/kernels/triton_host \
-		--ignore tests/decoding/test_draft_length.py $(ARGS)
+		$(PYTEST) -p xdist.plugin -m "oldest and not hub" $(ARGS)
 
 # lm-evaluation-harness, xgrammar, Outlines and Mistral's tokenizers, which are too heavy for CI.
 test-clients: $(VENV)/.dev $(VENV)/.built $(VENV)/.clients
