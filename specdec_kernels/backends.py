@@ -12,8 +12,8 @@ from types import ModuleType
 import torch
 
 FAMILIES = {
-    "reference": ("realign", "attention", "linear", "sampling", "fusions", "state", "int8"),
-    "cpu": ("realign", "attention", "linear", "sampling", "state", "int8"),
+    "reference": ("realign", "attention", "linear", "sampling", "fusions", "state", "quantized"),
+    "cpu": ("realign", "attention", "linear", "sampling", "state", "quantized"),
     "triton": ("realign", "attention", "linear", "sampling", "fusions", "state"),
     "cuda": ("realign",),
 }

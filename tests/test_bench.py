@@ -1,6 +1,7 @@
 """The decoding benchmarks run from end to end on tiny models."""
 
 import json
+import shutil
 import sys
 
 import psutil
@@ -15,11 +16,13 @@ from bench import (
     online,
     peers,
     prefixes,
+    quantized,
     structured,
     tables,
     tasks,
     workloads,
 )
+from specdec_kernels.cpu import quantized as native
 from tests import tiny_chat
 
 
@@ -262,6 +265,19 @@ def test_draft_step_times_each_way(inputs, tmp_path):
         step["step_seconds"][way]["p10"] > 0 < step["prefill_tokens_per_second"][way]
         for way in draft_step.WAYS
     )
+
+
+@pytest.mark.skipif(not native.path or not shutil.which("c++"), reason="needs AVX2 and a C++ compiler")
+def test_quantized_sets_each_forward_against_its_limits(tmp_path, monkeypatch):
+    for name, size in {"INNER": 256, "VOCAB": 64, "READ_BYTES": 1 << 22, "PEAK_STEPS": 1000}.items():
+        monkeypatch.setattr(quantized, name, size)
+    output = tmp_path / "out.json"
+    flags = ["--layers", "1", "--tokens", "3", "--prefill", "40", "--repeats", "1", "--output", str(output)]
+    assert quantized.main(flags) == 0
+    results = json.loads(output.read_text())["forwards"]
+    assert [result["weights"] for result in results] == ["Q4_K_M", "Q8_0"]
+    assert results[0]["bytes"] < results[1]["bytes"]
+    assert all(result["forwards"][0]["share_of_peak"] > 0 for result in results)
 
 
 def test_structured_compares_a_schema_with_free_text(tmp_path):

@@ -1,19 +1,21 @@
-"""A forward through Llama-shaped layers and their head, on int8 weights and in one native call."""
+"""A forward through Llama-shaped layers and their head, on quantised weights and in one native call."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from specdec_kernels.backends import select
-from specdec_kernels.int8_weights import Int8Weight, Layer, Norm
 from specdec_kernels.ops.attention import RaggedBatch
-from specdec_kernels.ops.int8 import check_tensor, check_weight
 from specdec_kernels.ops.linear import DTYPES
+from specdec_kernels.ops.quantized import check_tensor, check_weight
+from specdec_kernels.quantized_weights import Layer, Norm, QuantizedWeight
 
 
 class Stack:
-    """It keeps nothing from one forward to the next, so threads may share it."""
+    """Runs layers of any mix of formats. It keeps nothing between forwards, so threads may share it."""
 
-    def __init__(self, layers: list[Layer], norm: Norm, head: Int8Weight, backend: str = "auto") -> None:
+    def __init__(self, layers: list[Layer], norm: Norm, head: QuantizedWeight, backend: str = "auto") -> None:
         if not layers:
             raise ValueError("a stack needs a layer")
         self._device, self._width = head.codes.device, head.depth
@@ -23,36 +25,49 @@ class Stack:
             self._check_layer(layer)
         self._page_shapes = [(one.heads, RaggedBatch.PAGE_SIZE, one.dim) for one in layers for _ in "kv"]
         self._most_pairs = min(layer.dim for layer in layers) // 2
-        self._kernel = select(backend, "int8", self._device).Stack(layers, norm, head)
+        self._kernel = select(backend, "quantized", self._device).Stack(layers, norm, head)
 
     def __call__(
-        self, embeddings: Tensor, rotations: Tensor, pages: list[Tensor], batch: RaggedBatch, picks: Tensor
-    ) -> Tensor:
-        """Write the tokens' keys and values to their pages, and return the fp32 logits of the picked tokens.
+        self,
+        embeddings: Tensor,
+        rotations: Tensor,
+        pages: list[Tensor],
+        batch: RaggedBatch,
+        logits_indices: Tensor,
+        hidden_states: Sequence[int] = (),
+    ) -> tuple[Tensor, ...]:
+        """Write the tokens' keys and values to their pages, and return fp32 logits, then the hidden states.
 
         Args:
-            embeddings: `[T, width]`, of the pages' dtype.
+            embeddings: `[T, width]`. Each hidden state has this shape and dtype.
             rotations: fp32 `[T, 2, P]`, each token's cosines and sines. Element i of a head turns with i + P.
             pages: each layer's key pages and then its value pages, as `ragged_attention` takes them.
-            picks: int64 indices of tokens.
+            logits_indices: int64 indices of the tokens whose logits are wanted.
+            hidden_states: numbered as transformers does: 0 enters the first layer, and the number of layers
+                has been through the final norm.
         """
-        tokens, dtype, device = len(embeddings), embeddings.dtype, self._device
-        if dtype not in DTYPES:
-            raise TypeError(f"the embeddings must be fp32, fp16 or bf16, not {dtype}")
-        if len(pages) != len(self._page_shapes):
-            raise ValueError(f"the layers need {len(self._page_shapes)} tensors of pages, not {len(pages)}")
+        tokens, device, layers = len(embeddings), self._device, len(self._page_shapes) // 2
+        if len(pages) != 2 * layers:
+            raise ValueError(f"the layers need {2 * layers} tensors of pages, not {len(pages)}")
+        dtype, page_dtype = embeddings.dtype, pages[0].dtype
+        if dtype not in DTYPES or page_dtype not in DTYPES:
+            raise TypeError(f"embeddings and pages must be fp32, fp16 or bf16, not {dtype} and {page_dtype}")
+        if not all(number in range(layers + 1) for number in hidden_states):
+            raise ValueError(f"hidden states are numbered from 0 to {layers}, not {list(hidden_states)}")
         pairs, count, table = min(rotations.shape[-1], self._most_pairs), len(pages[0]), batch.table
         if batch.num_tokens > tokens or batch.num_pages > count:
             raise ValueError("the batch names tokens or pages that the tensors lack")
         check_tensor("the embeddings", embeddings, (tokens, self._width), dtype, device)
         check_tensor("the rotations", rotations, (tokens, 2, pairs), torch.float32, device)
-        check_tensor("the picks", picks, (picks.numel(),), torch.int64, device)
+        check_tensor("logits_indices", logits_indices, (logits_indices.numel(),), torch.int64, device)
         check_tensor("the batch's table", table, (len(table), max(3, table.shape[-1])), torch.int32, device)
         for tensor, shape in zip(pages, self._page_shapes, strict=True):
-            check_tensor("pages", tensor, (count, *shape), dtype, device)
-        logits: Tensor = self._kernel.run(embeddings, rotations, pages, table, picks)
+            check_tensor("pages", tensor, (count, *shape), page_dtype, device)
+        outputs: tuple[Tensor, ...] = self._kernel.run(
+            embeddings, rotations, pages, table, logits_indices, hidden_states
+        )
         torch.autograd.graph.increment_version(pages)
-        return logits
+        return outputs
 
     def _check_layer(self, layer: Layer) -> None:
         width, dim, inner = self._width, layer.dim, layer.down.depth
@@ -74,7 +89,7 @@ class Stack:
     def _check_norm(self, norm: Norm, size: int) -> None:
         check_tensor("a norm's weight", norm.weight, (size,), torch.float32, self._device)
 
-    def _check_weights(self, weights: list[Int8Weight], depth: int, columns: int) -> None:
+    def _check_weights(self, weights: list[QuantizedWeight], depth: int, columns: int) -> None:
         depths = {check_weight(weight, self._device).depth for weight in weights}
-        if len(weights) > 3 or depths != {depth} or sum(len(weight.scales) for weight in weights) != columns:
+        if len(weights) > 3 or depths != {depth} or sum(weight.columns for weight in weights) != columns:
             raise ValueError(f"a layer needs 1 to 3 weights that take {depth} inputs to {columns} outputs")

@@ -10,7 +10,7 @@ import torch
 
 from batchspec import Decoder
 from batchspec.model.weights import int8
-from specdec_kernels.cpu import int8 as kernels
+from specdec_kernels.cpu import quantized as kernels
 from specdec_kernels.ops.stack import Stack
 from tests.decoding.models import build, draft, prompts, target, tokens
 from tests.decoding.support import PROMPTS, answers, assert_stock, every_layout, every_mode, forwards, make
@@ -27,9 +27,9 @@ def calls(monkeypatch):
     def count(owner, attribute, name):
         function = getattr(owner, attribute)
 
-        def counted(*args):
+        def counted(*args, **options):
             counts[name] += 1
-            return function(*args)
+            return function(*args, **options)
 
         monkeypatch.setattr(owner, attribute, counted)
 
@@ -245,7 +245,7 @@ def test_compiling_is_for_drafts_that_need_it_and_survives_training(calls, monke
     graphs, compile_with = [], torch.compile
 
     def backend(graph, inputs):
-        graphs.append("int8_linear" in graph.code)
+        graphs.append("quantized_linear" in graph.code)
         return graph.forward
 
     monkeypatch.setattr(

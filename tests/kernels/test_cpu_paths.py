@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from specdec_kernels.cpu import int8
+from specdec_kernels.cpu import quantized
 from specdec_kernels.cpu.paths import BEST_PATH, PATHS
 
 SOURCES = Path(__file__).parents[2] / "csrc"
@@ -44,4 +44,4 @@ def test_the_best_path_is_the_one_that_linux_reports():
         expected += 1
     assert PATHS[BEST_PATH] == PATHS[expected]
     vnni = expected >= 2 and "avx512_vnni" in flags
-    assert int8.PATHS[int8.path] == ("avx512_vnni" if vnni else PATHS[min(expected, 2)])
+    assert quantized.PATHS[quantized.path] == ("avx512_vnni" if vnni else PATHS[min(expected, 2)])

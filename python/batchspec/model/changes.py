@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from batchspec import hf_private
 from batchspec.model.modes import autocast_dtypes, matmul_precisions
-from specdec_kernels.ops.int8 import checksum
+from specdec_kernels.ops.quantized import checksum
 
 _T = TypeVar("_T")
 

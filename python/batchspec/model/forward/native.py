@@ -15,8 +15,8 @@ from batchspec.model.forward.protocol import Output
 from batchspec.model.rewrite.clone import clone
 from batchspec.model.weights.int8 import Int8Linear
 from batchspec.model.weights.protocol import QuantizedLayer
-from specdec_kernels.int8_weights import Int8Weight, Layer, Norm
 from specdec_kernels.ops.stack import Stack
+from specdec_kernels.quantized_weights import Layer, Norm, QuantizedWeight
 
 
 @dataclass
@@ -51,14 +51,14 @@ class NativeForward:
         embeddings = self.embed(inputs.ids) if inputs.embeddings is None else inputs.embeddings
         cosines, sines = self.rotary(torch.empty(0, dtype=torch.float32), inputs.positions)
         rotations = torch.stack([cosines[0], sines[0]], 1)[..., : cosines.shape[2] // 2].contiguous()
-        return Output(self.stack(embeddings[0], rotations, *inputs.layout))
+        return Output(*self.stack(embeddings[0], rotations, *inputs.layout))
 
     def embed(self, ids: Tensor) -> Tensor:
         embeddings: Tensor = self.embeddings(ids)
         return embeddings
 
 
-def _layer(layer: Any, facts: Attention, weights: dict[nn.Module, Int8Weight]) -> Layer:
+def _layer(layer: Any, facts: Attention, weights: dict[nn.Module, QuantizedWeight]) -> Layer:
     attention, mlp = layer.self_attn, layer.mlp
     output, down = _weights(weights, attention.o_proj, mlp.down_proj)
     query_norm, key_norm = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
@@ -83,7 +83,7 @@ def _parts(module: nn.Module, merged: str, *apart: str) -> list[nn.Module]:
     return [getattr(module, name) for name in ((merged,) if hasattr(module, merged) else apart)]
 
 
-def _weights(weights: dict[nn.Module, Int8Weight], *modules: nn.Module) -> list[Int8Weight]:
+def _weights(weights: dict[nn.Module, QuantizedWeight], *modules: nn.Module) -> list[QuantizedWeight]:
     for module in modules:
         if module not in weights:
             raise UnsupportedModelError(f"its {type(module).__qualname__} is more than a matrix product")

@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from batchspec.model.changes import Snapshot
 from batchspec.model.weights.int8 import Int8Linear
 from batchspec.model.weights.protocol import QuantizedLayer
+from specdec_kernels.arena import Arena
 from specdec_kernels.ops.linear import DTYPES
 
 FORMATS: dict[str, type[QuantizedLayer]] = {"int8": Int8Linear}
@@ -21,7 +22,7 @@ class QuantizedCopy:
 
     def follow(self, model: nn.Module, snapshot: Snapshot) -> dict[str, QuantizedLayer]:
         """The layers by name, of which those that are new or have changed are quantised now."""
-        layers = {}
+        layers, arena = {}, Arena()
         for name, module in model.named_modules():
             matrix = weight_of(module)
             # Pruning takes a bias out of the parameters, and computes it before each forward.
@@ -30,9 +31,9 @@ class QuantizedCopy:
             weight, bias = module._parameters["weight"], module._parameters["bias"]
             made_from = snapshot.contents[id(weight)], snapshot.contents.get(id(bias))
             if name not in self._layers:
-                self._layers[name] = self._kind(matrix, bias, self._backend)
+                self._layers[name] = self._kind(matrix, bias, self._backend, arena)
             elif self._made_from[name] != made_from:
-                self._layers[name].load(matrix, bias)
+                self._layers[name].load(matrix, bias, arena)
             layers[name], self._made_from[name] = self._layers[name], made_from
         self._layers = dict(layers)
         return layers

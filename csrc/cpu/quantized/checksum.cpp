@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "cpu/compute/workers.h"
-#include "cpu/int8/kernels.h"
+#include "cpu/quantized/kernels.h"
 
-namespace specdec::int8 {
+namespace specdec::quantized {
 namespace {
 
 using Word = std::uint64_t;
@@ -49,4 +49,4 @@ std::uint64_t checksum(const void* data, Index bytes, int threads) {
   return total;
 }
 
-}  // namespace specdec::int8
+}  // namespace specdec::quantized

@@ -1,8 +1,8 @@
 #include <stdexcept>
 
-#include "cpu/int8/kernels.h"
+#include "cpu/quantized/kernels.h"
 
-namespace specdec::int8 {
+namespace specdec::quantized {
 
 Path best_path() {
   const compute::Path best = compute::best_path();
@@ -20,4 +20,4 @@ Kernels kernels(Path path) {
   return portable_kernels();
 }
 
-}  // namespace specdec::int8
+}  // namespace specdec::quantized
