@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 # From the top down. A module may import those of its own folder, and of any line below.
 LAYERS = [
     ("__main__",),
-    ("cli", "ray", "compare"),
+    ("cli", "ray", "compare", "harness"),
     ("tools",),
     ("jobs",),
     ("decoder",),

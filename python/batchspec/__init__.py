@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from batchspec.errors import UnsupportedModelError
     from batchspec.hf.dynamic_cache import realign_cache
     from batchspec.loading import load_draft
-    from batchspec.messages import Request, Result, Update
+    from batchspec.messages import Request, Result, Score, Update
     from batchspec.stats import Stats
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Engine",
     "Request",
     "Result",
+    "Score",
     "Stats",
     "UnsupportedModelError",
     "Update",
@@ -33,6 +34,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Request": "messages",
     "Result": "messages",
+    "Score": "messages",
     "Stats": "stats",
     "UnsupportedModelError": "errors",
     "Update": "messages",

@@ -124,7 +124,7 @@ def _job(args: Namespace) -> Job:
     given, files = _given(args, SETTINGS), []
     try:
         for name in flags.JSON_SETTINGS:
-            if given.get(name, "").lstrip()[:1] not in ("", "[", "{"):
+            if (text := given.get(name, "").lstrip())[:1] not in ("", "[", "{") and text != "false":
                 files.append(given[name])
                 given[name] = Path(given[name]).read_text("utf-8-sig")
         settings = parse_settings(given)

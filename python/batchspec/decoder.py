@@ -24,10 +24,11 @@ from batchspec.assembly import Assembly, Steering
 from batchspec.engine.core import EngineCore
 from batchspec.engine.engine import Engine
 from batchspec.hf import hook
-from batchspec.messages import Request, Result, Update, as_request
+from batchspec.messages import Request, Result, Score, Update, as_request
 from batchspec.model.wrappers import unwrap
 from batchspec.options import Options
 from batchspec.progress import bar
+from batchspec.requests.continuations import by_prompt, scores_of
 from batchspec.requests.detokenizer import Updates, result_of
 from batchspec.sampling.choice import draw
 from batchspec.sampling.sequence import Sequence
@@ -151,6 +152,18 @@ class Decoder:
         """
         (rows,) = deque(self._rounds(list(many(prompts)), settings, None, progress), maxlen=1)
         return [result_of(row, self._tokenizer) for row in rows]
+
+    def score(
+        self, pairs: Iterable[tuple[object, object]], *, progress: bool = False, **settings: Any
+    ) -> list[Score]:
+        """The log-probability of each token of each continuation, given its prompt, in input order.
+
+        A pair is a prompt of any kind and a continuation, which is a string or token ids. A prompt is fed
+        once for all its continuations. The settings are those of the chat template.
+        """
+        requests = by_prompt(pairs, settings)
+        (rows,) = deque(self._rounds(requests, {}, None, progress), maxlen=1)
+        return scores_of(requests, rows)
 
     def stream(
         self, prompts: Iterable[object], *, progress: bool = False, **settings: Any

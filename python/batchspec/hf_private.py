@@ -12,6 +12,21 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.generation import BaseStreamer
+from transformers.utils.chat_parsing import response_templates
+
+ResponseTemplateField = response_templates.ResponseTemplateField
+
+
+def load_response_template(spec: object) -> response_templates.ResponseTemplate:
+    """Checks a response template, and compiles its delimiters."""
+    return response_templates.load_response_template(spec)
+
+
+def fallback_response_template(model_type: str) -> dict[str, Any] | None:
+    """The template that `transformers serve` uses for a tokenizer that has none."""
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+
+    return next((spec for types, spec in _RESPONSE_TEMPLATE_FALLBACKS.items() if model_type in types), None)
 
 
 def stock_defaults() -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from .jobs import models
 from .jobs.answers import Answerer
+from .jobs.formats.openai import as_message
 from .jobs.formats.table import field_name
 from .jobs.records import Record
 from .jobs.rows import Reader
@@ -57,6 +58,10 @@ class Generate:
         records: list[Record] = []
         self._answerer.answer(rows, records.append)
         records.sort(key=lambda record: record["row"])
+        for record in records:  # a column has one type, so the arguments of calls become JSON text
+            for index, sample in enumerate([record, *record.get("samples", ())]):
+                if "message" in sample:
+                    sample["message"] = as_message(sample["message"], sample["text"], str(max(index - 1, 0)))
 
         # Empty strings stand for None, which would give a column another type in a batch that has no other.
         columns: dict[str, Iterable[object]] = {
@@ -69,6 +74,11 @@ class Generate:
         for name, settings in _ASKED_BY.items():
             if asking & {"custom_id", *settings}:
                 columns[name] = _lists([record.get(name, []) for record in records])
+        if "labels" in asking:
+            columns["label_probs"] = _lists([record.get("label_probs") for record in records])
+        parses = self._answerer.has_template or asking & {"tools", "response_template"}
+        if parses and "message" not in batch:
+            columns["message"] = _lists([record.get("message") for record in records])
         return {**batch, **columns}
 
 

@@ -4,6 +4,7 @@ To add a setting, add a function to `FEATURES`. It changes an `Ask`: our setting
 the same.
 """
 
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -30,6 +31,7 @@ class Ask:
     last: list = field(default_factory=list)  # stock's last processors, which do our sampling
     faults: list = field(default_factory=list)  # the callbacks that can be told to raise
     checks: list = field(default_factory=list)  # of a result, given the target
+    candidates: list = field(default_factory=list)  # the tokens of its labels
     answer: list | None = None
     whole: bool = True  # if not, what follows `answer` is not defined
 
@@ -120,7 +122,15 @@ def logprobs(ask, rng):
     ask.checks.append(check)
 
 
-FEATURES = [grammar, sampling, penalty, ends, processor, criterion, logprobs]
+def labels(ask, rng):
+    """Its row is scored and not decoded, so it joins no other feature. No label begins another."""
+    if ask.features or OVERFLOW in ask.ids:
+        return
+    names = rng.sample(["A", "BC", "BAAC", "C-", "C=1", "0123"], rng.randint(1, 5))
+    ask.ours["labels"], ask.candidates = names, [tokenizer().encode(name)[1:] for name in names]
+
+
+FEATURES = [grammar, sampling, penalty, ends, processor, criterion, logprobs, labels]
 
 
 def draw(rng: random.Random, target, features=FEATURES):
@@ -130,11 +140,25 @@ def draw(rng: random.Random, target, features=FEATURES):
     budget = {"max_new_tokens": rng.choice([1, 4, 7, 7])}
     ask = Ask(ids, ids, dict(budget), dict(budget))
     for feature in features:
-        if rng.random() < 0.2:
+        if rng.random() < (0.6 if feature is labels else 0.2):
             feature(ask, rng)
             ask.features.add(feature.__name__)
-    _answer(ask, target)
+    (_label if ask.candidates else _answer)(ask, target)
     return ask
+
+
+def _label(ask, target):
+    totals = []
+    for tokens in ask.candidates:
+        scores = target.stock(torch.tensor([ask.ids + tokens])).logits[0, len(ask.ids) - 1 :].log_softmax(-1)
+        totals.append(scores[range(len(tokens)), tokens].sum())
+    expected = torch.stack(totals).log_softmax(0)
+    ask.answer = ask.candidates[expected.argmax()]
+
+    def check(result, target):
+        assert list(map(math.log, result.label_probs.values())) == pytest.approx(expected.tolist(), abs=2e-3)
+
+    ask.checks.append(check)
 
 
 def _answer(ask, target):
@@ -142,6 +166,6 @@ def _answer(ask, target):
     settings["logits_processor"] = [*settings.get("logits_processor", ()), *ask.last]
     whole = target.stock.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)[0].tolist()
     # What stock makes of NaN depends on its masks, unless it only takes the first of them.
-    if OVERFLOW in whole[:-1] and (ask.features - {"ends", "criterion"} or not target.remembers):
+    if OVERFLOW in whole[:-1] and (ask.features - {"ends", "criterion", "labels"} or not target.remembers):
         whole, ask.whole = whole[: whole.index(OVERFLOW) + 1], False
     ask.answer = whole[len(ask.ids) :]

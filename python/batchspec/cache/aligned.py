@@ -16,6 +16,7 @@ from batchspec.cache.row import Row, prefix_keys
 
 _SLACK = 64  # spare columns, which let the rectangle drift right for a while before it must move back
 _WASTE = 0.125  # the share of a prefill forward that may be filler
+_FEW = 8  # tokens of filler, which cost less than another forward
 _NARROWEST = 256  # columns of a padded forward
 
 
@@ -75,10 +76,16 @@ class AlignedCache(KVCache):
         return self._batch(feeds, num_drafts + 1, num_drafts)
 
     def extend(self, counts: Mapping[Row, int]) -> Batch:
+        """Takes as many columns as need little filler, and as keep that within the context."""
         self._prefilled |= {row: len(row.tokens) for row in counts}
-        return self._batch(
-            {row: self._next_tokens(row, n) for row, n in counts.items()}, max(counts.values())
-        )
+        filler = {width: sum(max(width - n, 0) for n in counts.values()) for width in set(counts.values())}
+        width = max(n for n in filler if filler[n] <= max(_FEW, _WASTE * n * len(counts)))
+        width = min(width, self.model.max_length - 1 - max(map(self.num_cached, counts)))
+        return self._batch({row: self._next_tokens(row, min(n, width)) for row, n in counts.items()}, width)
+
+    def fork(self, source: Row, row: Row) -> None:
+        self._make_room(self.num_cached(source))
+        self._rectangle.duplicate(source, row, self.num_cached(source))
 
     def _num_refed(self, rows: Sequence[Row]) -> int:
         """How many tokens before its last each row brings to `decode`, where all must begin in one column.

@@ -76,7 +76,11 @@ class KVCache(ABC):
 
     @abstractmethod
     def extend(self, counts: Mapping[Row, int]) -> Batch:
-        """Feeds each row so many tokens of its backlog, and scores them all."""
+        """Feeds each row up to so many tokens of its backlog, and scores them all: see `logits_offsets`."""
+
+    @abstractmethod
+    def fork(self, source: Row, row: Row) -> None:
+        """Starts a new row with all that is cached of another, whose tokens it begins with."""
 
     @property
     @abstractmethod

@@ -73,6 +73,12 @@ class Batch(NamedTuple):
     def spans(self) -> list[Span]:
         return list(map(Span, self.rows, *self.extents.tolist()))
 
+    @property
+    def logits_offsets(self) -> list[int]:
+        """Where each row's logits begin among all. A packed batch that scores every token has no padding."""
+        rows, width = self.scored
+        return [i * width if rows == len(self.rows) else span.offset for i, span in enumerate(self.spans)]
+
 
 def resolve(ids: Tensor, draft: Tensor, vocab_size: int) -> Tensor:
     """Replaces each negative id `~i` by the draft's i-th token, clamped to the vocabulary.

@@ -66,10 +66,22 @@ class RaggedCache(KVCache):
         return self._batch(rows, -drafts[1], ones, ones)
 
     def extend(self, counts: Mapping[Row, int]) -> Batch:
-        return self.batch({row: self._next_tokens(row, n) for row, n in counts.items()}, [*counts.values()])
+        feeds = {row: self._next_tokens(row, n) for row, n in counts.items()}
+        return self.batch(feeds, [sum(counts.values())])
+
+    def fork(self, source: Row, row: Row) -> None:
+        self._insert_prefix(source)  # which may give up its pages for their twins
+        whole, rest = divmod(cached := self.num_cached(source), SIZE)
+        pages = self._table.of(source)
+        for index in range(whole):
+            self._table.put(row, index, self._pool.use(pages[index]))
+        self._allocate([row], [cached])
+        for tensor in self.memory.tensors if rest else ():
+            tensor[self._table.of(row)[whole].number, :, :rest] = tensor[pages[whole].number, :, :rest]
+        self._cached[row], self._inserted[row] = cached, whole * SIZE
 
     def batch(self, feeds: dict[Row, list[int]], wanted: Sequence[int] = ()) -> Batch:
-        """One forward that appends the feeds, and scores the last `wanted[i]` tokens of each."""
+        """One forward that appends the feeds, and scores the last `wanted[i]` tokens of each, or of all."""
         return self._batch([*feeds], *_flat([*feeds.values()]), np.array(wanted, dtype=np.int64))
 
     def _batch(self, rows: Sequence[Row], ids: np.ndarray, counts: np.ndarray, wanted: np.ndarray) -> Batch:
@@ -82,9 +94,10 @@ class RaggedCache(KVCache):
         ids[ids >= self.model.vocab_size] = 0  # which only a draft model can meet
 
         width = max(wanted.tolist(), default=0)
-        indices = ends - 1 if width else ends[-1:] - 1  # without logits, something to check a graph by
+        lasts = ends[-(len(wanted) or 1) :]  # without logits, something to check a graph by
+        indices = lasts - 1
         if width > 1:
-            indices = np.minimum((ends - wanted)[:, None] + np.arange(width), indices[:, None]).ravel()
+            indices = np.minimum((lasts - wanted)[:, None] + np.arange(width), indices[:, None]).ravel()
 
         shape = Shape(len(ids), len(indices), len(rows), pages.shape[1], max(counts.tolist()))
         is_decode = bool(self.bucket) and shape.longest <= MAX_DECODE_TOKENS

@@ -99,6 +99,14 @@ class RecurrentCache(KVCache):
     def extend(self, counts: Mapping[Row, int]) -> Batch:
         return self._with_state(super().extend(counts))  # type: ignore[safe-super]
 
+    def fork(self, source: Row, row: Row) -> None:
+        super().fork(source, row)  # type: ignore[safe-super]
+        self._apply({source: self.num_cached(source)})
+        self._admit(row)
+        for states in self.memory.states[::2]:
+            states[:, self._slots[row]] = states[:, self._slots[source]]
+        self._applied[row] = self._applied[source]
+
     def roll_back(self, rows: Sequence[Row]) -> None:
         super().roll_back(rows)
         self._apply({row: self.num_cached(row) for row in rows if row in self._slots})

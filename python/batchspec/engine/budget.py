@@ -38,10 +38,10 @@ class Claim:
         self.nbytes = 0
         self._budget = budget
 
-    def check(self, loop: Loop, row: Sequence) -> None:
-        if (needed := sum(cache.bytes_needed([row]) for cache in loop.caches)) > self._budget.total:
+    def check(self, loop: Loop, rows: list[Sequence]) -> None:
+        if (needed := sum(cache.bytes_needed(rows) for cache in loop.caches)) > self._budget.total:
             raise ValueError(
-                f"its {row.max_length} tokens need {needed:,} bytes of KV cache, "
+                f"its {rows[0].max_length} tokens need {needed:,} bytes of KV cache, "
                 f"but kv_budget is {self._budget.total:,}"
             )
 

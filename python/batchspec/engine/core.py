@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable
 
 from batchspec import signals
+from batchspec.engine.branching import score_continuations, with_forks
 from batchspec.engine.budget import Claim
 from batchspec.engine.loop import Loop
 from batchspec.engine.scheduler import Scheduler
 from batchspec.engine.tally import Tally
-from batchspec.messages import Request
+from batchspec.messages import Request, ScoreRequest
 from batchspec.sampling.sequence import Sequence
 
 
@@ -59,10 +60,11 @@ class EngineCore:
             loop, index = self._open_loop(), self.num_added
             try:
                 rows = self._read(index, request)
-                self._claim.check(loop, rows[0])
+                self._claim.check(loop, with_forks(rows[:1]))
             except (ValueError, TypeError) as error:
                 kind = ValueError if isinstance(error, UnicodeError) else type(error)
-                raise kind(f"prompt {index}: {error}") from error
+                number = min(request.continuations) if isinstance(request, ScoreRequest) else index
+                raise kind(f"prompt {number}: {error}") from error
             with signals.Held():
                 self.unfinished[index] = list(rows)
                 self._added.extend(rows)
@@ -88,10 +90,14 @@ class EngineCore:
             for row in scheduler.live:
                 row.settle()
             self._retire(loop)
-            scheduler.admit(lambda rows: self._claim.fits(loop, rows))
-            self._claim.reserve(loop, scheduler.live)
-            if rows := scheduler.pick():
-                self._changed |= dict.fromkeys(rows)
+            scheduler.admit(lambda rows: self._claim.fits(loop, with_forks(rows)))
+            self._claim.reserve(loop, with_forks(scheduler.live))
+            self._changed |= dict.fromkeys(picked := scheduler.pick())
+            if rows := [row for row in picked if row.scoring]:
+                score_continuations(loop, rows, lambda forks: self._make_room(loop, forks))
+                self._retire(loop)
+                self._claim.reserve(loop, with_forks(scheduler.live))
+            if rows := [row for row in picked if not row.scoring]:
                 self._tally.run(loop, rows)
             self._retire(loop)
         except BaseException:  # the caches may list tokens that were never computed
@@ -127,6 +133,13 @@ class EngineCore:
                 row.finish_reason = row.finish_reason or "abort"
         if aborted:
             self._changed |= dict.fromkeys(self._scheduler.drop_finished())
+
+    def _make_room(self, loop: Loop, forks: list[Sequence]) -> bool:
+        """Reserves memory for a second copy of each of these rows, if there is enough. One always fits."""
+        rows = [*self._scheduler.live, *forks]
+        if fits := len(forks) <= 1 or self._claim.fits(loop, rows):
+            self._claim.reserve(loop, rows)
+        return fits
 
     def _retire(self, loop: Loop) -> None:
         for row in [row for row in self._scheduler.live if row.finish_reason]:

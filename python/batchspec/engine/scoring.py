@@ -1,19 +1,65 @@
-"""Log-probabilities of prompts, made while they are prefilled."""
+"""Log-probabilities of given tokens, made while they are fed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from batchspec import signals
 from batchspec.cache.base import KVCache
 from batchspec.cache.batch import Batch
+from batchspec.cache.row import Row
 from batchspec.model.forward.protocol import Output
 from batchspec.sampling import logprobs
-from batchspec.sampling.draft import Draft
+from batchspec.sampling.continuations import Continuation
 from batchspec.sampling.sequence import Sequence
-from specdec_kernels.transfer import upload
 
 _MOST_TOKENS, _MOST_SCORES = 512, 2**25  # the tokens and the logits of one forward
+
+
+class Scorer(NamedTuple):
+    """Feeds rows, and fills in the continuations that lie along their tokens."""
+
+    cache: KVCache
+    run: Callable[[Batch], Output]
+    exact: bool
+    top: int = 0  # how many of the likeliest tokens to note in each place
+
+    def decode(self, along: Mapping[Row, list[Continuation]]) -> None:
+        """Feeds the rows all their tokens, and scores only what follows the last."""
+        rows = list(along)
+        while self.cache.is_behind(rows) and (batch := self.cache.prefill(rows, {})):
+            self.run(batch)
+            signals.deliver()
+        logits = self.run(self.cache.decode(rows, [range(0)] * len(rows))).logits
+        self._note(logits, [(along[row], len(row.tokens) - 1, 1, i) for i, row in enumerate(rows)])
+
+    def extend(self, along: Mapping[Row, list[Continuation]], ends: Mapping[Row, int]) -> None:
+        """Feeds each row up to its end, which is short of its last token, and scores every position."""
+        cache, room = self.cache, min(_MOST_SCORES // self.cache.model.vocab_size, _MOST_TOKENS)
+        while left := {row: ends[row] - n for row in along if (n := cache.num_cached(row)) < ends[row]}:
+            signals.deliver()
+            most = room if sum(left.values()) <= room else max(1, room // len(left))
+            batch = cache.extend({row: min(count, most) for row, count in left.items()})
+            placed = zip(batch.spans, batch.logits_offsets, strict=True)
+            self._note(self.run(batch).logits, [(along[s.row], s.position, s.length, at) for s, at in placed])
+            cache.roll_back(list(left))  # which lets other rows find the tokens
+
+    def _note(self, logits: Tensor, spans: list[tuple[list[Continuation], int, int, int]]) -> None:
+        """Each span is its continuations, its first position, its length, and its offset among the logits."""
+        owners, places, tokens = [], [], []
+        for continuations, first, length, offset in spans:
+            for each in continuations:
+                for position in range(max(first + 1, each.start), min(first + length + 1, each.end)):
+                    owners.append(each)
+                    places.append(offset + position - 1 - first)
+                    tokens.append(each.tokens[position - each.start])
+        if owners:
+            found = logprobs.of_tokens(logits.flatten(0, 1), places, tokens, self.top, self.exact)
+            for each, logprob, best, top in zip(owners, *found, strict=True):
+                each.logprobs.append(logprob)
+                each.greedy.append(best)
+                each.top_logprobs += [top] if self.top else []
 
 
 def score_prompts(rows: list[Sequence], cache: KVCache, run: Callable[[Batch], Output], exact: bool) -> None:
@@ -22,21 +68,12 @@ def score_prompts(rows: list[Sequence], cache: KVCache, run: Callable[[Batch], O
     The samples of a prompt share one list, which the first to arrive fills.
     """
     unscored = {id(row.prompt_logprobs): row for row in rows[::-1] if row.awaits_prompt_logprobs}
-    found: dict[Sequence, list[float | None]] = {row: [None] for row in unscored.values()}
-    while going := [row for row in found if len(found[row]) < row.num_prompt_tokens]:
-        signals.deliver()
-        most = max(1, min(_MOST_SCORES // cache.model.vocab_size, _MOST_TOKENS) // len(going))
-        # A rectangle's filler must stay within the context.
-        most = min(most, cache.model.max_length - 1 - max(map(cache.num_cached, going)))
-        following = [row.tokens[len(found[row]) :][:most] for row in going]
-        with cache.meter.stage("prefill"):
-            logits = run(cache.extend(dict(zip(going, map(len, following), strict=True)))).logits
-            wanted = upload(Draft.of(following).tokens, logits.device)
-            bits = logprobs.encode(logits.flatten(0, 1), wanted.flatten(), 0, exact).view(wanted.shape)
-            values = bits.int().view(torch.float32).tolist()
-        for row, tokens, own in zip(going, following, values, strict=True):
-            found[row] += own[: len(tokens)]
-        cache.roll_back(going)  # which lets other rows find the tokens
-    for row, scores in found.items():
+    if not unscored:
+        return
+    prompts = {row: Continuation(1, row.tokens[1 : row.num_prompt_tokens]) for row in unscored.values()}
+    with cache.meter.stage("prefill"):
+        ends: dict[Row, int] = {row: prompt.end - 1 for row, prompt in prompts.items()}
+        Scorer(cache, run, exact).extend({row: [prompt] for row, prompt in prompts.items()}, ends)
+    for row, prompt in prompts.items():
         assert row.prompt_logprobs is not None
-        row.prompt_logprobs[:] = scores
+        row.prompt_logprobs[:] = [None, *prompt.logprobs]

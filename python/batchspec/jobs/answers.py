@@ -27,6 +27,7 @@ class _Turn:
     answer: Answer
     indices: list[int] = field(default_factory=list)
     num_samples: int = 0
+    has_message: bool = False  # one that would only repeat the text is left out
     results: dict[tuple[int, int], Result] = field(default_factory=dict)  # by request and sample
 
 
@@ -40,6 +41,7 @@ class Answerer:
     system: str | None = None
     format: RecordFormat = JSONL
     target_name: str = ""
+    parses: bool = True  # False finishes a job that began before answers were parsed
 
     def __post_init__(self) -> None:
         tokenizer = self.decoder.tokenizer
@@ -48,6 +50,10 @@ class Answerer:
         if self.system is not None and not self._chat:
             raise JobError("--system needs a chat template, and cannot be combined with --raw")
         self._spelling = Spelling(tokenizer)
+
+        from batchspec.requests.responses import default_template  # which imports torch
+
+        self.has_template = default_template(tokenizer, self.decoder.target.config) is not None
         try:
             # Otherwise a bad flag would be reported as a fault of every row.
             self.decoder.engine(**combine(self.settings, {})).close()
@@ -81,6 +87,7 @@ class Answerer:
                     request = self._request(answer, place)
                     turn.indices.append(index := engine.add(request))
                     turn.num_samples += request.settings["num_return_sequences"]
+                    turn.has_message = self._has_message(request.settings)
                     running[index] = turn
             except (ValueError, TypeError) as error:
                 fail(turn, f"the decoder refused the prompt: {error.__cause__ or error}")
@@ -90,7 +97,8 @@ class Answerer:
                 if update.result is None or update.index not in running:
                     continue
                 turn = running[update.index]
-                turn.results[update.index, update.sample] = update.result
+                result = update.result if turn.has_message else replace(update.result, message=None)
+                turn.results[update.index, update.sample] = result
                 if update.result.finish_reason == "error":
                     fail(turn, update.result.error)
                 elif len(turn.results) == turn.num_samples:
@@ -127,6 +135,10 @@ class Answerer:
             chat = [{"role": "system", "content": self.system}, *chat]
         return chat
 
+    def _has_message(self, settings: Mapping[str, object]) -> bool:
+        template = settings.get("response_template", self.has_template)
+        return self.parses and bool(template or settings.get("tools"))
+
     def _request(self, answer: Answer, place: int) -> Request:
         """Builds the request for `turns[place]` of the answer's row."""
         row, settings = answer.row, combine(self.settings, answer.row.settings)
@@ -135,6 +147,8 @@ class Answerer:
             raise ValueError("n above 1 cannot be combined with several turns")
         if not isinstance(prompt[0], dict) and (given := [name for name in _FOR_CHATS if settings.get(name)]):
             raise ValueError(f"{given[0]} is for the chat template, which this prompt does not go through")
+        if not self.parses:
+            settings["response_template"] = False
         if "seed" not in row.settings:
             settings["seed"] = derive_seed(settings.get("seed", 0), row.id)
         if place and not (row.separate and "seed" in row.settings):

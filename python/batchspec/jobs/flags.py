@@ -14,7 +14,7 @@ DECODER_OPTIONS = (
     *("attn_implementation", "experts_implementation"),
 )
 # Each is JSON, or the name of a file of it.
-JSON_SETTINGS = ("json_schema", "tools", "chat_template_kwargs", "logit_bias")
+JSON_SETTINGS = ("json_schema", "tools", "chat_template_kwargs", "logit_bias", "response_template")
 _SWITCH = argparse.BooleanOptionalAction
 
 
@@ -130,8 +130,11 @@ def _setting_flags(group: argparse._ArgumentGroup) -> None:
     add("--logit-bias", metavar="JSON|FILE", help='by token id, such as {"50256": -100}')
     add("--json-schema", metavar="JSON|FILE", help="that answers obey")
     add("--regex", metavar="PATTERN", help="that answers match")
-    add("--choices", action="extend", nargs="+", metavar="TEXT", help="the only answers allowed")
+    add("--choices", action="extend", nargs="+", metavar="TEXT", help="mask tokens to these; see --labels")
+    add("--labels", action="extend", nargs="+", metavar="TEXT", help="classify: score each, answer the best")
     add("--tools", metavar="JSON|FILE", help="a list, for the chat template")
+    add("--tool-choice", metavar="auto|none|required|NAME", help="whether to call a tool, or which")
+    add("--response-template", metavar="JSON|FILE|false", help="parses reasoning and tool calls")
     add("--chat-template-kwargs", metavar="JSON|FILE", help='such as {"enable_thinking": false}')
     add("--continue-final-message", action=_SWITCH, help="default: if it is the assistant's")
     add("--skip-special-tokens", action=_SWITCH, help="default: on")

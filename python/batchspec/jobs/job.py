@@ -52,12 +52,14 @@ class Job:
         """Loads the models. `name` is what records call the target."""
         decoder = models.load(self.target, self.draft, self.options)
         format = OUTPUT_FORMATS[self.output_format]
-        return Answerer(decoder, self.settings, self.raw, self.system, format, name or self.target)
+        parses = "response_template" in self.reader.settings
+        return Answerer(decoder, self.settings, self.raw, self.system, format, name or self.target, parses)
 
     def remote_loader(self) -> Callable[[], Answerer]:
         """Gives `load` for a worker, which has another working directory, and gets its rows already read."""
         target, draft = _absolute(self.target), self.draft and _absolute(self.draft)
         remote = replace(self, target=target, draft=draft, reader=Reader(), prompts=None)
+        remote.reader.settings = self.reader.settings
         return partial(remote.load, self.target)
 
     def describe(self, source: Source, target_version: str) -> dict[str, Any]:

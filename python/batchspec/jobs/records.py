@@ -62,7 +62,7 @@ class Answer:
 class RecordFormat(NamedTuple):
     """How records of one kind are written, and what is read back from them."""
 
-    fields: tuple[str, ...]  # all that a record can have
+    fields: tuple[str, ...]  # those of a record that `--keep` may not replace
     write: Callable[[Answer, str, Spelling], Record]  # the string is the target's name
     row_number: Callable[[Record], int]
     finish_reasons: Callable[[Record], list[str]]  # of each sample
@@ -100,6 +100,10 @@ def _record(answer: Answer, target: str, spelling: Spelling) -> Record:
 
 def _sample(result: Result, spelling: Spelling) -> Record:
     sample: Record = {"text": result.text, "finish_reason": result.finish_reason}
+    if result.label_probs is not None:
+        sample["label_probs"] = result.label_probs
+    if result.message is not None:
+        sample["message"] = result.message
     if result.logprobs is not None:
         sample["tokens"] = list(map(spelling.text, result.token_ids))
         sample["logprobs"] = list(map(finite, result.logprobs))
@@ -117,7 +121,7 @@ def _sample(result: Result, spelling: Spelling) -> Record:
 JSONL = RecordFormat(
     (
         *("id", "row", "text", "finish_reason", "num_prompt_tokens", "num_generated_tokens", "error"),
-        *("answers", "samples", "tokens", "logprobs", "top_logprobs", "prompt_logprobs"),
+        *("answers", "samples", "tokens", "logprobs", "top_logprobs", "prompt_logprobs", "label_probs"),
     ),
     _record,
     lambda record: record["row"],

@@ -13,7 +13,7 @@ DEFAULT_MAX_NEW_TOKENS = 256
 MAX_SAMPLES = 4096
 MAX_TOP_LOGPROBS = 1000
 _MAX_BIAS = 100.0
-_GRAMMARS = ("json_schema", "regex", "choices")
+_FORMS = ("json_schema", "regex", "choices", "labels")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -94,6 +94,15 @@ def _logit_bias(value: object) -> dict[str, float]:
     raise ValueError('a JSON object of token ids and numbers, such as {"50256": -100}')
 
 
+def _tool_choice(value: object) -> object:
+    """Reads a word or a function's name as it stands, and OpenAI's object also from JSON text."""
+    return _object(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+
+
+def _response_template(value: object) -> object:
+    return False if str(value).strip().lower() == "false" else _object(value)
+
+
 SETTINGS: Mapping[str, Callable[[object], object]] = {
     "max_new_tokens": _integer,
     "min_new_tokens": _integer,
@@ -120,6 +129,9 @@ SETTINGS: Mapping[str, Callable[[object], object]] = {
     "top_logprobs": _between(0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": _boolean,
     "logit_bias": _logit_bias,
+    "labels": _json(list | tuple, "a JSON list of strings"),
+    "tool_choice": _tool_choice,
+    "response_template": _response_template,
 }
 # OpenAI's and vLLM's names.
 ALIASES = {
@@ -154,7 +166,7 @@ def combine(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
 
     Any sampling setting turns sampling on, and temperature 0 turns it off.
     """
-    replaced = dict.fromkeys(_GRAMMARS if own.keys() & _GRAMMARS else ())
+    replaced = dict.fromkeys(_forms(common) if _forms(own) else ())
     settings = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **common, **replaced, **own}
     for level in (common, own):
         if "do_sample" in level:
@@ -169,6 +181,12 @@ def combine(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
     if biases := settings.pop("logit_bias", None):
         settings["sequence_bias"] = {(int(token),): bias for token, bias in biases.items()}
     return settings
+
+
+def _forms(settings: Mapping[str, object]) -> list[str]:
+    """Lists the settings that say what form the answer must have, of which a row's replace the job's."""
+    forced = settings.get("tool_choice") not in (None, "auto", "none")
+    return [name for name in settings if name in _FORMS or (forced and name == "tool_choice")]
 
 
 def derive_seed(seed: int, *labels: int | str) -> int:

@@ -35,6 +35,11 @@ class Chat:
         """Roughly how many characters the template is given."""
         return len(repr((self._messages, self.inputs)))
 
+    @property
+    def begun(self) -> str:
+        """The content of the message that the answer continues."""
+        return str(self._messages[-1].get("content", "")) if self.continues else ""
+
     def tokens(self) -> list[int]:
         """The prompt's ids. Mistral's tokenizers would encode the control tokens in `text` as words."""
         return list(self._apply(self.inputs, tokenize=True))

@@ -107,6 +107,9 @@ class _AnswerText:
     def read(self) -> str:
         """What has become final since the last call."""
         row, stops = self._row, self._row.stop_strings
+        if row.label is not None:  # whose first token may hold the end of the prompt
+            self.pieces = [row.label]
+            return row.label
         added = [self._detokenizer.add(token) for token in row.tokens[self._num_read :]]
         self._num_read = len(row.tokens)
         stopped = row.finish_reason == "stop"
@@ -158,6 +161,8 @@ def _result(row: Sequence, text: str | None) -> Result:
     return Result(
         *(row.new_tokens, text, row.finish_reason, row.num_prompt_tokens),
         *(row.logprobs, row.top_logprobs, scored, row.error),
+        label_probs=row.label_probs,
+        message=row.parse(row, text) if row.parse and text is not None else None,
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,14 @@ _REASONS = {
     "required property with a const of its own",
     **dict.fromkeys(("u16::MAX", "initial_lexer_fuel"), "it is too large for llguidance"),
 }
+
+
+class Source(NamedTuple):
+    """What a grammar is compiled from."""
+
+    kind: str  # the setting that asks for it
+    text: str  # from `source_of`, or from `call_grammar` for "tool_choice"
+    lead: str = ""  # Lark rules, of which `lead` says what comes before the answer
 
 
 def source_of(kind: str, value: object) -> str:
@@ -71,13 +79,13 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(maxsize=64)(self._compile)
 
-    def get(self, kind: str, source: str) -> Grammar:
-        """The grammar of a setting, from the text that `source_of` made of it."""
+    def get(self, kind: str, source: str, lead: str = "") -> Grammar:
+        """The grammar of a `Source`."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise ValueError(f"{kind} needs a decoder that has a tokenizer of the `tokenizers` library")
         try:
             with self._lock:
-                grammar = self._compiled(kind, source)
+                grammar = self._compiled(kind, source, lead)
         except ImportError as error:
             raise ValueError(f'{kind} needs llguidance: pip install "batchspec[structured]"') from error
         except (ValueError, RecursionError) as error:
@@ -98,20 +106,37 @@ class Grammars:
             raise ValueError(f"llguidance does not support this tokenizer: {error}") from error
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_LiteralTokenizer(plain)))
 
-    def _compile(self, kind: str, source: str) -> Grammar:
+    def _compile(self, kind: str, source: str, lead: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         if kind == "json_schema":  # llguidance has no means of fetching a `$ref`
             text = LLMatcher.grammar_from_json_schema(schema.prepare(source), _SPACING, _STRICT)
         elif kind == "regex":
             text = LLMatcher.grammar_from_regex(source)
-        else:
+        elif kind == "choices":
             text = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {source}")
+        else:
+            text, schemas = json.loads(source)
+            for number, each in enumerate(map(json.dumps, schemas)):
+                whole = LLMatcher.grammar_from_json_schema(schema.prepare(each), _SPACING, _STRICT)
+                text += f"\narguments_{number}: {_nested(whole)}"
+        if lead:  # in which any bytes may stand, as they may without a grammar
+            options = '%llguidance {"allow_invalid_utf8": true}'
+            text = f"{options}\nstart: lead answer\n{lead}\nanswer: {_nested(text)}"
         # The default limits on a step would end a row inside an object with 500 optional properties.
         limits = LLParserLimits(
             max_items_in_row=2**17, step_max_items=2**24, step_lexer_fuel=2**22, verbose_errors=False
         )
         return Grammar(LLMatcher(self._vocabulary, text, log_level=0, limits=limits), self._vocabulary)
+
+
+def _nested(grammar: str) -> str:
+    """A whole grammar, in Lark or in llguidance's JSON, as the right side of another's rule."""
+    if grammar.startswith("{"):
+        (found,) = json.loads(grammar)["grammars"]
+        if not (grammar := found["lark_grammar"]):
+            return f"%json {json.dumps(found['json_schema'])}"
+    return f"%lark {{\n{grammar}\n}}"
 
 
 class _LiteralTokenizer:

@@ -11,10 +11,11 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from batchspec import hf_private
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.detokenizer import StopStrings
-from batchspec.requests.grammar import KINDS, Grammars, KeepEnd
+from batchspec.requests.grammar import Grammars, KeepEnd, Source
 from batchspec.requests.penalties import Penalties
-from batchspec.requests.prompts import Prompt, too_long
+from batchspec.requests.prompts import Prompt, check_ids, too_long
 from batchspec.requests.settings import EOS_IS_DEFAULT, PENALTIES, PROCESSING, Settings, check_integer, is_set
+from batchspec.requests.turns import Turns
 from batchspec.sampling.constraint import Constraint
 from batchspec.sampling.noise import derive
 from batchspec.sampling.sequence import Processor, Sequence
@@ -31,13 +32,14 @@ class Intake:
         self.tokenizer = tokenizer
         self._blank = GenerationConfig()
         self._grammars = Grammars(tokenizer)
+        self._turns = Turns(tokenizer, model.config)
 
     def sequences(self, index: int, prompt: Prompt, settings: Settings, facts: ModelFacts) -> list[Sequence]:
         """A sequence for each of `num_return_sequences`."""
         tokens = prompt.tokens
         if not tokens:
             raise ValueError("it is empty")
-        _check_ids("it", tokens, facts)
+        check_ids("it", tokens, facts)
         max_length = _max_length(len(tokens), settings, facts)
         seed = None if settings.get("seed") is None else check_integer("seed", settings["seed"])
         if prompt.is_chat and settings[EOS_IS_DEFAULT]:
@@ -47,17 +49,18 @@ class Intake:
         elif seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
 
-        sequences = []
+        sequences, (parse, source) = [], self._turns.plan(prompt, settings)
         scored: list[float | None] | None = [None] if settings.get("prompt_logprobs") else None
         for sample in range(settings.get("num_return_sequences") or 1):
             row = Sequence(index, list(tokens), len(tokens), max_length, sample)
             row.seed = seed if seed is None or not sample else derive(seed, -1 - sample)
-            row.opens_turn, row.prompt_logprobs = prompt.opens_turn, scored
+            row.opens_turn, row.prompt_logprobs, row.parse = prompt.opens_turn, scored, parse
             row.skip_special_tokens = settings.get("skip_special_tokens") is not False
             _add_logprobs(row, settings, facts)
             self._add_processors(row, settings, facts)
             self._add_stops(row, settings, facts)
-            self._add_constraint(row, settings, facts)
+            if source:
+                self._add_constraint(row, source, facts)
             sequences.append(row)
         return sequences
 
@@ -80,9 +83,9 @@ class Intake:
         ):
             return
         for name in ("bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"):
-            _check_ids(name, _flatten(settings.get(name)), facts)
+            check_ids(name, _flatten(settings.get(name)), facts)
         bias = settings.get("sequence_bias") or ()
-        _check_ids("sequence_bias", _flatten([b if isinstance(bias, dict) else b[0] for b in bias]), facts)
+        check_ids("sequence_bias", _flatten([b if isinstance(bias, dict) else b[0] for b in bias]), facts)
 
         config, eos = copy.copy(self._blank), settings.get("eos_token_id")
         vars(config).update(settings, max_length=row.max_length, num_beams=1, num_return_sequences=1)
@@ -121,17 +124,15 @@ class Intake:
                 checks.append(_check(criterion, facts.device, row.max_length))
         row.stop_checks = tuple(checks)
 
-    def _add_constraint(self, row: Sequence, settings: Settings, facts: ModelFacts) -> None:
-        for kind in KINDS:
-            if settings.get(kind) is not None:
-                grammar = self._grammars.get(kind, settings[kind])
-                row.eos = row.eos or frozenset(grammar.eos)  # a complete answer has no other way to end
-                _check_ids("eos_token_id", list(row.eos), facts)
-                row.constraint = Constraint(grammar, row.num_prompt_tokens, row.eos, facts.vocab_size)
-                row.opens_turn = False  # a leading space is the grammar's
-                if row.processors:
-                    end = KeepEnd(row.eos)
-                    row.processors = (end.before, *row.processors, end.after)
+    def _add_constraint(self, row: Sequence, source: Source, facts: ModelFacts) -> None:
+        grammar = self._grammars.get(*source)
+        row.eos = row.eos or frozenset(grammar.eos)  # a complete answer has no other way to end
+        check_ids("eos_token_id", list(row.eos), facts)
+        row.constraint = Constraint(grammar, row.num_prompt_tokens, row.eos, facts.vocab_size)
+        row.opens_turn = False  # a leading space is the grammar's
+        if row.processors:
+            end = KeepEnd(row.eos)
+            row.processors = (end.before, *row.processors, end.after)
 
 
 def _add_logprobs(row: Sequence, settings: Settings, facts: ModelFacts) -> None:
@@ -161,12 +162,6 @@ def _flatten(value: int | list | tuple | None) -> list[int]:
     if isinstance(value, list | tuple):
         return [token for part in value for token in _flatten(part)]
     return [] if value is None else [value]
-
-
-def _check_ids(owner: str, ids: list[int], facts: ModelFacts) -> None:
-    if ids and not 0 <= min(ids) <= max(ids) < facts.vocab_size:
-        outside = next(token for token in ids if not 0 <= token < facts.vocab_size)
-        raise ValueError(f"{owner} has the token id {outside}, outside the vocabulary of {facts.vocab_size}")
 
 
 def _max_length(prompt: int, settings: Settings, facts: ModelFacts) -> int:

@@ -19,6 +19,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
     is_chat: bool = False
     opens_turn: bool = False  # the answer is a new message, and does not continue the last one
+    begun: str = ""  # the content of the message that it continues
 
 
 class PromptEncoder:
@@ -46,8 +47,7 @@ class PromptEncoder:
             raise ValueError("it is not token ids, and the decoder has no tokenizer")
         if not isinstance(prompt, str):
             return self._encode_chat(self._tokenizer, prompt, settings)
-        prompt.encode()  # names a lone surrogate, which the tokenizer would call a wrong type
-        self._check_text(self._tokenizer, prompt)
+        self.check_text(self._tokenizer, prompt)
         return Prompt(list(self._tokenizer(prompt, verbose=False)["input_ids"]))
 
     def _encode_chat(
@@ -56,20 +56,21 @@ class PromptEncoder:
         self._check_count(len(messages), "messages")
         chat = Chat(tokenizer, messages, settings)
         if chat.size > _CHUNK:
-            self._check_text(tokenizer, chat.text())
+            self.check_text(tokenizer, chat.text())
         tokens = chat.tokens()
         for name in [name for name in chat.inputs if name not in self._checked]:
             if chat.ignores(name, tokens):
                 warnings.warn(f"{name} has no effect: the chat template does not read it", stacklevel=1)
             self._checked.add(name)
-        return Prompt(tokens, True, not chat.continues)
+        return Prompt(tokens, True, not chat.continues, chat.begun)
 
     def _check_count(self, count: int, unit: str) -> None:
         if count >= self._facts.max_length:
             raise too_long(f"its {count} {unit}", self._facts)
 
-    def _check_text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
+    def check_text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
         """Refuses a text as soon as its start alone passes the context."""
+        text.encode()  # names a lone surrogate, which the tokenizer would call a wrong type
         if len(text) <= max(_CHUNK, self._facts.max_length):
             return
         room = self._facts.max_length * 9 // 8 + 1024  # with more to spare than the cuts add to the count
@@ -77,6 +78,12 @@ class PromptEncoder:
             room -= len(tokenizer(text[start : start + _CHUNK], verbose=False)["input_ids"])
             if room < 0:
                 raise too_long(f"the tokens of its {len(text):,} characters", self._facts)
+
+
+def check_ids(owner: str, ids: list[int], facts: ModelFacts) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < facts.vocab_size:
+        outside = next(token for token in ids if not 0 <= token < facts.vocab_size)
+        raise ValueError(f"{owner} has the token id {outside}, outside the vocabulary of {facts.vocab_size}")
 
 
 def too_long(sizes: str, facts: ModelFacts) -> ValueError:

@@ -2,13 +2,22 @@
 
 from transformers import GenerationConfig
 
-from batchspec.messages import Request
+from batchspec.messages import Request, ScoreRequest
 from batchspec.model.facts import ModelFacts
+from batchspec.requests.continuations import ContinuationReader
 from batchspec.requests.intake import Intake
 from batchspec.requests.prompts import Prompt, PromptEncoder
 from batchspec.requests.settings import Settings, check_integer, override, resolve
 from batchspec.sampling.noise import derive
 from batchspec.sampling.sequence import Sequence
+
+# A row that only scores draws no random number, and is as long as what it scores.
+_NO_DECODING = {
+    "do_sample": False,
+    "max_new_tokens": 1,
+    "num_return_sequences": 1,
+    "response_template": False,
+}
 
 
 class Reader:
@@ -25,7 +34,9 @@ class Reader:
         self._settings = resolve(model_config, self._given)
         # Refuses what only the processors' own constructors check, before any prompt is blamed for it.
         harmless = {"seed": 0, "max_new_tokens": 1, "stopping_criteria": None}
-        intake.sequences(0, Prompt([0]), self._settings | harmless, facts)
+        intake.sequences(0, Prompt([0]), self._settings | harmless | {"tool_choice": None}, facts)
+        if self._settings.get("tools") and self._settings.get("tool_choice"):
+            intake.sequences(0, Prompt([0], True, True), self._settings | harmless, facts)
 
     def __call__(self, index: int, request: Request) -> list[Sequence]:
         """The request's sequences. A `ValueError` or `TypeError` concerns this request alone."""
@@ -34,7 +45,15 @@ class Reader:
             seed = self._seed(index)
         settings = resolve(self._model_config, override(self._given, own)) if own else self._settings
         prompt = self._encode(request.prompt, settings)
-        return self._intake.sequences(index, prompt, settings | {"seed": seed}, self._facts)
+        if not (isinstance(request, ScoreRequest) or settings.get("labels")):
+            return self._intake.sequences(index, prompt, settings | {"seed": seed}, self._facts)
+        (row,) = self._intake.sequences(index, prompt, settings | _NO_DECODING, self._facts)
+        reader = ContinuationReader(self._intake.tokenizer, self._facts)
+        if isinstance(request, ScoreRequest):
+            reader.add_continuations(row, request.continuations)
+        else:
+            reader.add_labels(row, settings["labels"])
+        return [row]
 
     def _seed(self, index: int) -> int | None:
         if self.seeds is None or isinstance(self.seeds, int):

@@ -9,6 +9,8 @@ from transformers import GenerationConfig
 
 from batchspec import hf_private
 from batchspec.requests import chat, grammar
+from batchspec.requests.responses import check_template
+from batchspec.requests.tool_choice import FREE, checked_choice
 
 Settings = dict[str, Any]  # by name, with values of the types that `_checked` allows
 
@@ -27,9 +29,16 @@ _SWITCHES = ("logprobs", "prompt_logprobs", "skip_special_tokens", "continue_fin
 _OURS = (
     *("seed", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
     *("top_logprobs", "tools", "chat_template_kwargs", *PENALTIES, *_SWITCHES, *grammar.KINDS),
+    *("labels", "tool_choice", "response_template"),
 )
 # These end an answer with "stop" wherever it is, so a grammar could not promise that it is valid.
 _CUTTING = ("stop_strings", "stopping_criteria", "max_time", "forced_eos_token_id")
+_FORMS = (*grammar.KINDS, "labels")  # of an answer, of which it can have one
+# Labels are scored under the model itself, so these could not have their way.
+_STEERING = (
+    *("logits_processor", "prefix_allowed_tokens_fn", "sequence_bias", "bad_words_ids"),
+    *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id"),
+)
 SUPPORTED = (
     *SAMPLING,
     *PROCESSING,
@@ -92,10 +101,10 @@ def from_config(config: GenerationConfig) -> Settings:
 
 
 def override(settings: Settings, given: Settings) -> Settings:
-    """`settings | given`, where `max_length` also replaces `max_new_tokens`, and a grammar any other."""
+    """`settings | given`, where `max_length` also replaces `max_new_tokens`, and one of `_forms` another."""
     replaced = [] if given.get("max_length") is None else ["max_new_tokens"]
-    if any(given.get(kind) is not None for kind in grammar.KINDS):
-        replaced += grammar.KINDS
+    if _forms(given):
+        replaced += [*_FORMS, *["tool_choice"] * (settings.get("tool_choice") not in FREE)]
     return settings | dict.fromkeys(replaced) | given
 
 
@@ -131,11 +140,20 @@ def resolve(model_config: GenerationConfig, given: Settings) -> Settings:
         settings["do_sample"] = False
     if settings.get("exponential_decay_length_penalty") and not settings.get("eos_token_id"):
         raise ValueError("exponential_decay_length_penalty needs an eos_token_id")
-    if kinds := [kind for kind in grammar.KINDS if settings.get(kind) is not None]:
-        for name in (*kinds[1:], *_CUTTING):
-            if settings.get(name) not in (None, (), []):
-                raise ValueError(f"{kinds[0]} cannot be combined with {name}")
+    if kinds := _forms(settings):
+        others = [name for name in _CUTTING if settings.get(name) not in (None, (), [])]
+        if kinds[0] == "labels":  # which the model's own config cannot spoil
+            others = [name for name in (*_CUTTING, *_STEERING) if given.get(name) not in (None, (), [], {})]
+            others += ["num_return_sequences"] * ((given.get("num_return_sequences") or 1) > 1)
+        if others := kinds[1:] + others:
+            raise ValueError(f"{kinds[0]} cannot be combined with {others[0]}")
     return settings
+
+
+def _forms(settings: Settings) -> list[str]:
+    """The settings that say what form the answer must have."""
+    forms = [name for name in _FORMS if settings.get(name) is not None]
+    return forms if settings.get("tool_choice") in FREE else [*forms, "tool_choice"]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -166,6 +184,16 @@ def _checked(name: str, value: Any) -> Any:
         return check_integer(name, value, _SMALLEST_INTEGER[name])
     if name in grammar.KINDS:
         return grammar.source_of(name, value)
+    if name == "labels":
+        if not (isinstance(value, list | tuple) and all(isinstance(label, str) for label in value)):
+            raise TypeError(f"labels must be a list of strings, not {value!r:.60}")
+        if not value or not all(value) or len(set(value)) < len(value):
+            raise ValueError("labels needs at least one string, and none may be empty or repeated")
+        return tuple(value)
+    if name == "tool_choice":
+        return checked_choice(value)
+    if name == "response_template" and value is not False:
+        check_template(value)
     if name in (*_REALS, *PENALTIES, "max_time"):
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, not {value!r}")

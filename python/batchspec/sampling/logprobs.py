@@ -6,6 +6,7 @@ from torch import Tensor
 
 from batchspec.sampling.choice import arithmetic, chunks
 from batchspec.sampling.sequence import Sequence
+from specdec_kernels.transfer import upload
 
 
 def encode(logits: Tensor, tokens: Tensor, top: int, exact: bool) -> Tensor:
@@ -21,6 +22,19 @@ def encode(logits: Tensor, tokens: Tensor, top: int, exact: bool) -> Tensor:
         own = logprobs.gather(1, tokens[chunk, None].clamp(0, logits.shape[1] - 1))
         parts.append(torch.cat([torch.cat([own, values], dim=1).view(torch.int32).long(), ids], dim=1))
     return torch.cat(parts)
+
+
+def of_tokens(
+    logits: Tensor, places: list[int], tokens: list[int], top: int, exact: bool
+) -> tuple[list[float], list[int], list[dict[int, float]]]:
+    """Each token's log-probability at its place in `[N, V]` logits, and the best and `top` tokens there."""
+    at, wanted = upload(torch.tensor([places, tokens]), logits.device)
+    with arithmetic(exact):
+        logprobs = logits.float().log_softmax(-1)
+        values, ids = logprobs.topk(top) if top else (logprobs[:, :0], logprobs[:, :0])
+    tops = zip(ids[at].tolist(), values[at].tolist(), strict=True)
+    best = logits.argmax(-1)[at].tolist()
+    return logprobs[at, wanted].tolist(), best, [dict(zip(*pair, strict=True)) for pair in tops]
 
 
 def record(row: Sequence, encoded: np.ndarray) -> None:

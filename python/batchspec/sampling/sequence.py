@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from batchspec.cache.row import Media
+from batchspec.messages import Message
 from batchspec.sampling.constraint import Constraint
+from batchspec.sampling.continuations import Scoring
 from batchspec.sampling.warpers import Warpers
 
 Processor = Callable[[Tensor, Tensor], Tensor]
+Parser = Callable[["Sequence", str], Message]
 
 
 @dataclass(eq=False)
@@ -36,6 +39,10 @@ class Sequence:
     skip_special_tokens: bool = True
     opens_turn: bool = False  # the answer is a new chat message, and does not continue the prompt's text
     media: tuple[Media, ...] = ()
+    scoring: Scoring | None = None  # given continuations, which are scored in place of decoding
+    conclude: Callable[["Sequence"], None] | None = None  # makes an answer of their scores
+    label_probs: dict[str, float] | None = None
+    parse: Parser | None = None  # makes a chat's message, given the text
     _unasked: tuple[Callable[[list[int]], bool], ...] | None = None  # the checks that its last token awaits
 
     @property
@@ -46,6 +53,11 @@ class Sequence:
     @property
     def awaits_prompt_logprobs(self) -> bool:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.num_prompt_tokens
+
+    @property
+    def label(self) -> str | None:
+        """The likeliest of its labels, once they are scored."""
+        return max(self.label_probs, key=self.label_probs.__getitem__) if self.label_probs else None
 
     @property
     def new_tokens(self) -> list[int]:

@@ -1,9 +1,10 @@
 """OpenAI's batch files: request lines in, result lines out."""
 
+import json
 import time
 from collections.abc import Collection, Mapping
 
-from batchspec.messages import Result
+from batchspec.messages import REASONING_FIELDS, Message, Result
 
 from ..records import Answer, Record, RecordFormat, finite
 from ..tokens import Spelling
@@ -17,8 +18,7 @@ _WITHOUT_EFFECT = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("request_id", "priority"),
 )
-# The values of each that ask for nothing. The tools stay in the prompt under a `tool_choice` of "none", as
-# they do in vLLM.
+# The values of each that ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("stream", "echo"), (False,)),
     **dict.fromkeys(("use_beam_search", "ignore_eos", "include_stop_str_in_output"), (False,)),
@@ -28,7 +28,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "modalities": (["text"],),
-    "tool_choice": ("auto", "none"),
     "parallel_tool_calls": (True,),
 }
 _ID = "batch_req_"
@@ -83,10 +82,17 @@ def _record(answer: Answer, target: str, spelling: Spelling) -> Record:
         return record | {"error": {"code": "invalid_request", "message": row.located_error}}
     choices = []
     for index, result in enumerate(answer.samples):
-        choice = (_completion if row.raw else _chat)(result, spelling)
+        choice = (
+            _completion(result, spelling) if row.raw else _chat(result, spelling, f"{row.number}_{index}")
+        )
+        called = result.finish_reason == "stop" and "tool_calls" in choice.get("message", ())
+        if result.label_probs is not None:
+            choice["label_probs"] = result.label_probs
         if result.prompt_logprobs is not None:
             choice["prompt_logprobs"] = list(map(finite, result.prompt_logprobs))
-        choices.append({"index": index, **choice, "finish_reason": result.finish_reason})
+        choices.append(
+            {"index": index, **choice, "finish_reason": "tool_calls" if called else result.finish_reason}
+        )
     body = {
         "id": f"{'cmpl' if row.raw else 'chatcmpl'}-{row.number}",
         "object": "text_completion" if row.raw else "chat.completion",
@@ -102,14 +108,40 @@ def _record(answer: Answer, target: str, spelling: Spelling) -> Record:
     return record | {"response": {"status_code": 200, "request_id": f"req_{row.number}", "body": body}}
 
 
-def _chat(result: Result, spelling: Spelling) -> Record:
+def as_message(parsed: Message | None, text: str, name: str) -> Record:
+    """Gives a message in OpenAI's form, whose calls have ids that hold `name`, and arguments as JSON text."""
+    message: Record = {"role": "assistant", "content": text}
+    if parsed is None:
+        return message
+    content = _as_text(parsed["content"])
+    if not content.strip().endswith(text.strip()):  # some of the text was no content
+        message["content"] = content
+    if reasoning := next(filter(None, map(parsed.get, REASONING_FIELDS)), None):
+        message["reasoning_content"] = _as_text(reasoning)
+    for number, call in enumerate(parsed.get("tool_calls", ())):
+        given = call.get("function", call)
+        function = {"name": given["name"], "arguments": _as_text(given["arguments"])}
+        written = {
+            "id": str(call.get("id", f"call_{name}_{number}")),
+            "type": "function",
+            "function": function,
+        }
+        message |= {"content": content or None, "tool_calls": [*message.get("tool_calls", ()), written]}
+    return message
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _chat(result: Result, spelling: Spelling, name: str) -> Record:
     def entry(token: int, logprob: float) -> Record:
         data = spelling.data(token)
         listed = None if data is None else list(data)
         return {"token": spelling.name(token), "logprob": finite(logprob), "bytes": listed}
 
     choice: Record = {
-        "message": {"role": "assistant", "content": result.text, "refusal": None},
+        "message": as_message(result.message, result.text or "", name) | {"refusal": None},
         "logprobs": None,
     }
     if result.logprobs is not None:
