@@ -33,7 +33,7 @@ test-oldest: $(VENV)/.dev $(VENV)/.built $(VENV)/.oldest
 
 # lm-evaluation-harness, xgrammar, Outlines and Mistral's tokenizers, which are too heavy for CI.
 test-clients: $(VENV)/.dev $(VENV)/.built $(VENV)/.clients
-	$(BIN)/python -m pytest -q tests/clients/test_clients.py $(ARGS)
+	$(BIN)/python -m pytest -q tests/clients/test_clients.py tests/clients/test_harness.py $(ARGS)
 
 # Every model family of transformers against stock `generate`. It takes too long for CI.
 families: $(VENV)/.dev $(VENV)/.built
