@@ -94,14 +94,14 @@ def harness(decoder: Decoder, args: argparse.Namespace) -> dict[str, Any]:
             "task": "tickets",
             "dataset_path": "json",
             "dataset_kwargs": {"data_files": files, "cache_dir": folder},
-            "training_split": "train",
+            "fewshot_split": "train",
             "test_split": "test",
             "output_type": "multiple_choice",
             "doc_to_text": "Ticket: {{text}}\nTeam:",
             "doc_to_choice": list(PROBLEMS),
             "doc_to_target": "label",
             "num_fewshot": 5,  # drawn anew for each question, so that questions share no prefix
-            "metric_list": [{"metric": "acc"}],
+            "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
         }
 
         def evaluate(name: str) -> None:
@@ -128,7 +128,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=PARTS)
     parser.add_argument("--tickets", type=int, default=30)
-    parser.add_argument("--questions", type=int, default=12)
+    parser.add_argument("--questions", type=int, default=16)
     parser.add_argument("--hf-batch-sizes", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "scoring.json")

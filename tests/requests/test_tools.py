@@ -90,6 +90,19 @@ def test_a_message_begins_in_the_prompt_and_ends_before_a_stop_string():
         assert spaced.generate([chat], **settings)[0].message == {"role": "assistant", "content": "the red"}
 
 
+def test_neither_invalid_bytes_nor_a_tokenizers_bad_template_costs_an_answer():
+    decoder = words.plain_decoder("byte-fallback")
+    byte, broken = decoder.tokenizer.convert_tokens_to_ids(["<0x41>", "<0xFF>"])
+    bias = {(byte,): 50.0, (byte, broken): 99.0, (broken, decoder.tokenizer.convert_tokens_to_ids("x")): 99.0}
+    template = RESPONSE_TEMPLATE | {"start_anchor": "assistant:"}
+    (result,) = decoder.generate([CHAT], sequence_bias=bias, max_new_tokens=3, response_template=template)
+    assert result.message["content"].endswith("\N{REPLACEMENT CHARACTER}x")
+    later = copy.deepcopy(thinker.tokenizer())
+    later.response_template = RESPONSE_TEMPLATE | {"version": 99}
+    with pytest.warns(UserWarning, match="answers are not parsed.*version"):
+        assert answer(CALL, make(thinker.model(), None, later)).message["content"] == CALL
+
+
 def test_a_streamed_answer_has_the_same_message():
     *_, last = thinker.decoder().stream([CHAT], **saying(thinker.tokenizer(), CALL))
     assert last.result.message["tool_calls"] == [PARSED]

@@ -12,11 +12,12 @@ from batchspec.cache.pages import common_length
 from batchspec.messages import Request, Score, ScoreRequest, as_request
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.prompts import PromptEncoder, check_ids, too_long
+from batchspec.requests.responses import decode
 from batchspec.sampling.continuations import Continuation, Scoring
 from batchspec.sampling.sequence import Sequence
 
 _SETTINGS = ("tools", "chat_template_kwargs", "continue_final_message")  # those that bear on a score
-_TAIL = 32  # of a prompt's tokens, which are read again with the text that follows them
+_TAIL = 16  # of a prompt's tokens, which are read again with the text that follows them
 
 
 def by_prompt(pairs: Iterable[object], settings: Mapping[str, object]) -> list[ScoreRequest]:
@@ -84,13 +85,14 @@ class ContinuationReader(NamedTuple):
 
     def _read(self, row: Sequence, given: Iterable[tuple[str, object]]) -> list[Continuation]:
         """Checks continuations, each of which comes with its name in an error's message."""
-        encode, found = PromptEncoder(self.tokenizer, self.facts), []
+        encode, tail, found = PromptEncoder(self.tokenizer, self.facts), None, []
         for name, value in given:
             if isinstance(value, str):
                 if self.tokenizer is None:
                     raise ValueError(f"{name} is text, and the decoder has no tokenizer")
                 encode.check_text(self.tokenizer, value)
-                each = _after(self.tokenizer, row.tokens, value)
+                tail = tail or _Tail(self.tokenizer, row.tokens)
+                each = tail.continued(value)
             else:
                 each = Continuation(row.num_prompt_tokens, _ids(name, value))
             if not each.tokens:
@@ -109,20 +111,26 @@ def _ids(name: str, value: object) -> list[int]:
     return list(map(operator.index, value))
 
 
-def _after(tokenizer: PreTrainedTokenizerBase, prompt: list[int], text: str) -> Continuation:
-    """The tokens that the tokenizer would write for a text after a prompt.
+class _Tail:
+    """The end of a prompt, as text."""
 
-    They take the place of the prompt's last ones where a token spans the two, as after a trailing space.
-    Where the tokenizer would not have written the prompt's end as it stands, the text is encoded alone.
-    """
-    encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-    tail = tokenizer.decode(prompt[-_TAIL:], clean_up_tokenization_spaces=False)
-    alone, joined = encode(tail), encode(tail + text)
-    kept = common_length(tuple(alone), tuple(joined))
-    replaced = len(alone) - kept
-    if replaced < len(prompt) and alone[-max(replaced, 1) :] == prompt[-max(replaced, 1) :]:
-        return Continuation(len(prompt) - replaced, joined[kept:])
-    return Continuation(len(prompt), encode(text))
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: list[int]) -> None:
+        self._encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        self._prompt, self._text = prompt, decode(tokenizer, prompt[-_TAIL:])
+        self._alone = self._encode(self._text)
+
+    def continued(self, text: str) -> Continuation:
+        """The tokens that the tokenizer would write for a text after the prompt.
+
+        They take the place of the prompt's last ones where a token spans the two, as after a trailing space.
+        Where the tokenizer would not have written the prompt's end as it stands, the text is encoded alone.
+        """
+        prompt, alone, joined = self._prompt, self._alone, self._encode(self._text + text)
+        kept = common_length(tuple(alone), tuple(joined))
+        replaced = len(alone) - kept
+        if replaced < len(prompt) and alone[-max(replaced, 1) :] == prompt[-max(replaced, 1) :]:
+            return Continuation(len(prompt) - replaced, joined[kept:])
+        return Continuation(len(prompt), self._encode(text))
 
 
 def _choose_label(labels: tuple[str, ...], lengths: list[int], row: Sequence) -> None:

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,11 @@ _MISFITS = (ValueError, KeyError, TypeError, RecursionError)
 def default_template(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> Spec | None:
     """The tokenizer's response template, or else the one that transformers keeps for this type of model."""
     if own := getattr(tokenizer, "response_template", None):
+        try:
+            check_template(own)
+        except ValueError as error:  # as one that was written for a later transformers may be
+            warnings.warn(f"answers are not parsed: the tokenizer's {error}", stacklevel=1)
+            return None
         return dict(own)
     if not (tokenizer and (spec := hf_private.fallback_response_template(config.model_type))):
         return None
@@ -94,6 +100,10 @@ class Turn:
                 message[CALLS] = list(_calls(message[CALLS]))
         except _MISFITS:
             return None
+        except Exception:  # which is all that `tokenizers` raises for ids whose bytes are not valid text
+            if isinstance(answer, str):
+                raise
+            return self.read(decode(self.tokenizer, answer), spec, begun, tools)
         return message
 
     def read_call(self, text: str) -> Message | None:
