@@ -78,7 +78,7 @@ def test_requests_get_the_answers_of_the_same_plain_rows(generate, target, tmp_p
         ({"logit_bias": {"5": 1000, "0": -1.5}}, {"logit_bias": {"5": 100, "0": -1.5}}),
         ({"max_tokens": 9, "max_completion_tokens": 2}, {"max_new_tokens": 2}),
         ({"min_tokens": 2, "n": 2, "best_of": 2}, {"min_new_tokens": 2, "num_return_sequences": 2}),
-        ({"tool_choice": "none", "tools": [{}], "parallel_tool_calls": False}, {"tools": [{}]}),
+        ({"tool_choice": "none", "parallel_tool_calls": False}, {"tool_choice": "none"}),
         ({"ignore_eos": False, "stop_token_ids": [], "length_penalty": 1.0, "priority": 3}, {}),
     ],
 )
@@ -158,7 +158,10 @@ def test_result_lines_resume(generate, tmp_path, monkeypatch):
         (request("x") | {"body": "{"}, "must be an object"),
         (request("x", messages=CHAT, prompt="a"), "prompt='a' is not supported"),
         (request("x", messages=CHAT, stream=True), "stream"),
-        (request("x", messages=CHAT, tool_choice="required"), "tool_choice"),
+        (
+            request("x", messages=CHAT, tool_choice="required", parallel_tool_calls=False),
+            "parallel_tool_calls",
+        ),
         (request("x", messages=CHAT, temprature=0), "temprature"),
         (request("x", messages=CHAT, response_format={"type": "yaml"}), "response_format"),
         (request("x", "/v1/completions", prompt=["a", 5]), "must be a string"),

@@ -16,6 +16,7 @@ from batchspec.jobs.records import InputRow
 from batchspec.ray import Generate
 from tests.jobs import stand_in
 from tests.jobs.conftest import COMMAND, MANUAL, environment, parse, read, write_rows
+from tests.requests import thinker
 
 
 def is_loopback(address):
@@ -74,6 +75,7 @@ class TestOnACluster:
         rows[5:8] = [{"turns": ["a", "b"]}, {"prompt": ""}, {"id": 1, "prompt": "duplicate"}]
         rows[8] |= {"n": 2, "top_logprobs": 2, "prompt_logprobs": True, "presence_penalty": 1, "label": "x"}
         rows[9] |= {"choices": ["yes", "no"]}
+        rows[10] |= {"labels": ["yes", "no"], "response_template": thinker.RESPONSE_TEMPLATE}
         flags = ["--input", write_rows(tmp_path / "in.jsonl", rows), "--temperature", "1", "--exact"]
         flags += ["--max-new-tokens", "4", "--device", "cpu", "--system", "s", "--keep", "label"]
         expected = generate(*flags).records

@@ -90,13 +90,15 @@ def test_a_message_begins_in_the_prompt_and_ends_before_a_stop_string():
         assert spaced.generate([chat], **settings)[0].message == {"role": "assistant", "content": "the red"}
 
 
-def test_neither_invalid_bytes_nor_a_tokenizers_bad_template_costs_an_answer():
+def test_neither_invalid_bytes_nor_a_bad_template_costs_an_answer():
     decoder = words.plain_decoder("byte-fallback")
     byte, broken = decoder.tokenizer.convert_tokens_to_ids(["<0x41>", "<0xFF>"])
     bias = {(byte,): 50.0, (byte, broken): 99.0, (broken, decoder.tokenizer.convert_tokens_to_ids("x")): 99.0}
     template = RESPONSE_TEMPLATE | {"start_anchor": "assistant:"}
     (result,) = decoder.generate([CHAT], sequence_bias=bias, max_new_tokens=3, response_template=template)
     assert result.message["content"].endswith("\N{REPLACEMENT CHARACTER}x")
+    faulty = with_calls(open="<tool_call>", content="xml-inline", content_args={"tag_pattern": "("})
+    assert answer(CALL, response_template=faulty).message["content"] == CALL
     later = copy.deepcopy(thinker.tokenizer())
     later.response_template = RESPONSE_TEMPLATE | {"version": 99}
     with pytest.warns(UserWarning, match="answers are not parsed.*version"):
@@ -184,6 +186,7 @@ def test_calls_follow_the_templates_own_shape(field, text):
         ({"tool_choice": 3}, 'tool_choice must be "auto"'),
         ({"tool_choice": "any"}, "tool_choice names 'any', and the tools are .'add', 'now'."),
         ({"tools": None}, "tool_choice needs tools"),
+        ({"tools": [lambda: 1]}, "tools that have a schema"),
         ({"tools": [{"type": "search"}]}, "functions with names"),
         ({"tools": [{"name": "f", "parameters": {"type": "objekt"}}]}, "tool_choice cannot be used"),
         ({"response_template": False}, "needs a response_template"),

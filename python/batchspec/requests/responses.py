@@ -18,8 +18,6 @@ from batchspec.sampling.sequence import Sequence
 Spec = Mapping[str, Any]  # a response template, or one of its fields, as transformers takes it
 
 CALLS = "tool_calls"
-# What `parse_response` raises for text that does not fit a field's parser or transform.
-_MISFITS = (ValueError, KeyError, TypeError, RecursionError)
 
 
 def default_template(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> Spec | None:
@@ -73,9 +71,8 @@ class Turn:
 
         Without the template's anchor, transformers would take all the prompt for that.
         """
-        if anchors := list(
-            hf_private.load_response_template(self.spec).start_anchor_re.finditer(self.prompt)
-        ):
+        anchor = hf_private.load_response_template(self.spec).start_anchor_re
+        if anchors := list(anchor.finditer(self.prompt)):
             return self.prompt[anchors[-1].end() :]
         opening = self.reasoning and self.reasoning.open_re
         starts = opening.finditer(self.prompt) if opening else ()
@@ -95,15 +92,16 @@ class Turn:
         """The parsed answer, or None if it does not fit the template or has a call that cannot be made."""
         try:
             parsed = self.tokenizer.parse_response(answer or "", spec, prefix=begun, tools=tools)
-            message = {"role": "assistant", "content": "", **parsed}
+            message = {"role": "assistant", "content": ""} | {
+                k: v for k, v in parsed.items() if v is not None
+            }
             if CALLS in message:
                 message[CALLS] = list(_calls(message[CALLS]))
-        except _MISFITS:
+        except Exception as error:  # a template is a program, and raises what it likes
+            # `tokenizers` raises the base class itself for ids whose bytes are not valid text.
+            if type(error) is Exception and not isinstance(answer, str):
+                return self.read(decode(self.tokenizer, answer), spec, begun, tools)
             return None
-        except Exception:  # which is all that `tokenizers` raises for ids whose bytes are not valid text
-            if isinstance(answer, str):
-                raise
-            return self.read(decode(self.tokenizer, answer), spec, begun, tools)
         return message
 
     def read_call(self, text: str) -> Message | None:
@@ -172,7 +170,7 @@ def _calls(parsed: Any) -> Iterator[Message]:
     if isinstance(parsed, list):
         for each in parsed:
             yield from _calls(each)
-    elif parsed is not None:
+    else:
         function = dict(parsed).get("function", parsed)
         if not (isinstance(function["name"], str) and isinstance(function["arguments"], dict | str)):
             raise ValueError("a call lacks its name or its arguments")

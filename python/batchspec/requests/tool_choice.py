@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers.utils import get_json_schema
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from batchspec.requests.delimiters import GAP, pieces, rule, spelling
 from batchspec.requests.responses import CALLS, Turn
@@ -50,7 +50,10 @@ def call_grammar(turn: Turn | None, tools: Sequence[object], choice: str | Mappi
 
 
 def _function(tool: Any) -> Mapping[str, Any]:
-    schema = get_json_schema(tool) if callable(tool) else tool
+    try:
+        schema = get_json_schema(tool) if callable(tool) else tool
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise ValueError(f"tool_choice needs tools that have a schema: {error}") from None
     function = schema.get("function", schema)
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise ValueError(f"tool_choice needs tools that are functions with names, not {tool!r:.60}")
@@ -85,7 +88,7 @@ def _frame(turn: Turn, name: str) -> tuple[str, str, str, str]:
         before, after = f"{{{name_key}: {json.dumps(name, ensure_ascii=False)}, {arguments_key}: ", "}"
         if field.transform_each:
             before, after = f"[{before}", "}]"
-    dialect = field.content_args.keys() & {"unquoted_keys", "string_delims"}
+    dialect = {"unquoted_keys", "string_delims"}.intersection(field.content_args)
     if field.content == "json" and not dialect and opening is not None and closing is not None:
         match turn.read_call(f'{opening}{before}{{"?": 1}}{after}{closing}'):
             case {"tool_calls": [call]} if call.get("function", call) == {
