@@ -21,7 +21,7 @@ LAYERS = [
     ("sampling",),
     ("runtime",),
     ("model.probe",),
-    ("model.model",),
+    ("model.model", "model.vision"),
     ("model.forward",),
     ("model.rewrite",),
     ("model.weights",),

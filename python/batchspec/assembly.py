@@ -2,12 +2,12 @@
 
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from batchspec import loading
 from batchspec.cache.batch import MAX_DECODE_TOKENS
@@ -30,6 +30,7 @@ from batchspec.model.facts import ModelFacts
 from batchspec.model.model import ModelOptions
 from batchspec.model.wrappers import unwrap
 from batchspec.options import Options
+from batchspec.requests.images import ImageReader
 from batchspec.requests.intake import Intake
 from batchspec.requests.reader import Reader
 from batchspec.runtime.eligibility import is_tensor_parallel
@@ -57,6 +58,7 @@ class Assembly:
         self.draft = None if draft is None else self._draft(head or draft, tokenizer)
         self.lengths = self._lengths()
         self._intake = Intake(self.target.module, tokenizer)
+        self.processor: Callable[[], ProcessorMixin] = _no_processor  # which may be loaded when it is needed
         self._budget = Budget(options.kv_budget)
         self._graph_failures: dict[str, str] = {}
         self._idle: deque[Workspace] = deque(maxlen=1)
@@ -67,7 +69,8 @@ class Assembly:
         """An engine whose requests default to these settings. `count` is that of its prompts, if known."""
         target, stats = self.target.prepare(), Stats()
         facts = target.model.facts
-        read = Reader(self._intake, facts, self.target.source.generation_config, dict(settings))
+        images = ImageReader(self.processor, target.see, apart=not self.options.exact)
+        read = Reader(self._intake, facts, self.target.source.generation_config, dict(settings), images)
         if count is not None and isinstance(read.seeds, list | tuple) and len(read.seeds) != count:
             raise ValueError(f"seed has {len(read.seeds)} entries for {count} prompts")
         return EngineCore(
@@ -153,3 +156,7 @@ class Assembly:
         if difference := loading.tokenizer_difference(target, source.module, tokenizer):
             warnings.warn(f"few drafts will be accepted: {difference}", stacklevel=4)
         return ModelDraft(source, target)
+
+
+def _no_processor() -> ProcessorMixin:
+    raise ValueError("images need the model's processor: give that to the decoder in place of its tokenizer")

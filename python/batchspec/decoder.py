@@ -44,7 +44,7 @@ class Decoder:
         target: a transformers causal language model, which may be wrapped by PEFT.
         draft: a smaller model with the same token ids, what `load_draft` returns, "mtp", "ngram", a
             `Drafter`, or None for plain decoding.
-        tokenizer: needed for text prompts, text results and stop strings. A processor will do.
+        tokenizer: needed for text prompts, text results and stop strings. Images need the model's processor.
         schedule: "exspec" refills a finished row's place at once; "eqspec" runs fixed batches.
         layout: "ragged", "aligned", or "auto" for the first where the model supports it.
         batch_size: the most rows in a round.
@@ -87,8 +87,10 @@ class Decoder:
             draft_quantization=draft_quantization,
             prefix_sharing=prefix_sharing,
         )
-        tokenizer = loading.text_tokenizer(tokenizer)
+        given, tokenizer = tokenizer, loading.text_tokenizer(tokenizer)
         self._parts = Assembly(target, draft, tokenizer, self._options)
+        if isinstance(given, ProcessorMixin):
+            self._parts.processor = lambda: given
         self._tokenizer = tokenizer
         self.stats = Stats()
 
@@ -129,7 +131,10 @@ class Decoder:
             "experts_implementation": experts_implementation,
         }
         model, draft, tokenizer = loading.load_pair(target, draft, tokenizer, dtype, device, keywords)
-        return cls(model, draft, tokenizer, **options)
+        decoder = cls(model, draft, tokenizer, **options)
+        if not isinstance(tokenizer, ProcessorMixin):  # text needs neither Pillow nor torchvision
+            decoder._parts.processor = functools.cache(lambda: loading.load_processor(target, keywords))
+        return decoder
 
     @property
     def target(self) -> PreTrainedModel:

@@ -1,6 +1,7 @@
 """Every use of a private name of transformers. A new release can break this file and no other."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,12 +50,27 @@ def pad_id(config: GenerationConfig) -> int:
     return 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
 
 
+def prompt_positions(model: PreTrainedModel, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """The `position_ids` that `generate` makes for a batch of prompts."""
+    positions: Tensor = model._prepare_position_ids_for_generation(ids, inputs)
+    return positions
+
+
 def calling_streamer() -> BaseStreamer | None:
     """The streamer of the innermost `generate` on the stack, which it keeps from a `custom_generate`."""
+    return _generate_locals().get("streamer")
+
+
+def calling_keywords() -> dict[str, object]:
+    """The model inputs and settings of the innermost `generate` on the stack, as its caller gave them."""
+    return dict(_generate_locals().get("kwargs", {}))
+
+
+def _generate_locals() -> Mapping[str, Any]:
     code, frame = inspect.unwrap(GenerationMixin.generate).__code__, inspect.currentframe()
     while frame and frame.f_code is not code:
         frame = frame.f_back
-    return frame.f_locals["streamer"] if frame else None
+    return frame.f_locals if frame else {}
 
 
 def attention_name(config: PreTrainedConfig) -> str | None:

@@ -15,6 +15,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoProcessor,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -37,6 +38,7 @@ _HUB = (*_ACCESS, "revision", "subfolder")
 _SOURCE = (*_HUB, "trust_remote_code", "code_revision", "gguf_file")  # for a config or a tokenizer
 _SHARED = (*_ACCESS, "trust_remote_code", "attn_implementation")  # with a draft
 _PLACEMENT = ("device_map", "distributed_config", "tp_plan", "tp_size")
+_WITH_VISION_TOWER = ("qwen3_5", "qwen3_5_moe")
 # transformers takes any other keyword for a field of the config, and so would take a mistyped option.
 KEYWORDS = (
     *(*_SOURCE, *_PLACEMENT, "device_mesh", "max_memory", "offload_folder", "offload_buffers"),
@@ -129,6 +131,21 @@ def load_tokenizer(name: str, **keywords: Any) -> PreTrainedTokenizerBase:
     return _with_template(tokenizer, tokenizer.chat_template or (file or {}).get("chat_template"))
 
 
+def load_processor(name: str, keywords: Keywords) -> ProcessorMixin:
+    """Loads the processor of a model that takes images. An adapter has its base model's."""
+    keywords = {keyword: value for keyword, value in keywords.items() if value is not None}
+    name, keywords = _base_of(name, keywords) or (name, keywords)
+    try:
+        processor = AutoProcessor.from_pretrained(name, **_without_prompt(_only(_SOURCE, keywords)))
+    except (ImportError, OSError, ValueError) as error:
+        raise ValueError(
+            f"the processor of {name} does not load: {' '.join(str(error).split()):.400}"
+        ) from error
+    if not isinstance(processor, ProcessorMixin):
+        raise ValueError(f"{name} has no processor for images")
+    return processor
+
+
 def text_tokenizer(given: PreTrainedTokenizerBase | ProcessorMixin | None) -> PreTrainedTokenizerBase | None:
     """The tokenizer inside a processor, with the processor's chat template. Any other stays as it is."""
     if not isinstance(given, ProcessorMixin):
@@ -194,7 +211,10 @@ def _auto_class(name: str, keywords: Keywords) -> type[AutoModelForCausalLM]:
     if not isinstance(config, PreTrainedConfig):
         config = AutoConfig.from_pretrained(config, **_without_prompt(_only(_SOURCE, keywords)))
     _refuse_encoder_decoder(name, config.is_encoder_decoder)
-    # Where a checkpoint serves both, the causal class may leave its vision tower on disk.
+    # Where a checkpoint serves both, the causal class may leave its vision tower on disk. That suits the
+    # families whose images we cannot read.
+    if config.model_type in _WITH_VISION_TOWER:
+        return AutoModelForImageTextToText
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
         config, "auto_map", ()
     ):

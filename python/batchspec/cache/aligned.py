@@ -53,9 +53,15 @@ class AlignedCache(KVCache):
 
     def prefill(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> Batch | None:
         refed = self._num_refed(rows)
+        for row in filter(self._block, rows):
+            if not (self._awaits_twin(row, rows, refed) or self._copy_twin(row, refed, shareable)):
+                self._prefilled[row] = len(row.tokens)
+                return self._batch({row: self._next_tokens(row, self._block(row))})
         if not self._group:
             behind = [row for row in rows if self._backlog(row) > refed]
-            behind = [row for row in behind if not self._copy_twin(row, refed, shareable)]
+            behind = [
+                row for row in behind if not (self._block(row) or self._copy_twin(row, refed, shareable))
+            ]
             if not behind:
                 return None
             self._group = self._longest_alike(behind, refed)
@@ -93,9 +99,7 @@ class AlignedCache(KVCache):
         A draft model often lacks one more token in some rows. Feeding the others a cached token again
         spares it a forward.
         """
-        return int(
-            self.refeeds and 1 in map(self._backlog, rows) and all(len(row.tokens) > 1 for row in rows)
-        )
+        return int(self.refeeds and 1 in map(self._backlog, rows) and all(map(_may_refeed, rows)))
 
     def is_behind(self, rows: Sequence[Row]) -> bool:
         return max(map(self._backlog, rows)) > self._num_refed(rows)
@@ -116,6 +120,11 @@ class AlignedCache(KVCache):
 
     def _shares(self, row: Row) -> bool:
         return self.sharing and row.shares_prefix and not self.num_cached(row)
+
+    def _awaits_twin(self, row: Row, rows: Sequence[Row], refed: int) -> bool:
+        """Whether another of the rows is half-way through the same prompt."""
+        under_way = (other for other in rows if self.num_cached(other) and self._backlog(other) > refed)
+        return self._shares(row) and any(_begins(row, other) and _begins(other, row) for other in under_way)
 
     def _copy_twin(self, row: Row, refed: int, shareable: Mapping[Row, int]) -> bool:
         """Copies the backlog from a row that began with the same prompt, as another sample of it does.
@@ -146,7 +155,7 @@ class AlignedCache(KVCache):
                 feed, cached = feeds[row], self.num_cached(row)
                 # Filler repeats the last token and position: another token could be NaN, or past the context.
                 grid[0, slot] = feed + feed[-1:] * (room - len(feed))
-                grid[1, slot] = np.minimum(np.arange(room), len(feed) - 1) + cached
+                grid[1, slot] = np.minimum(np.arange(room), len(feed) - 1) + cached + self._shifts([row])[0]
                 spans[row] = cached, len(feed), slot * room
                 self._cached[row] = cached + len(feed)
         grid[0][grid[0] >= self.model.vocab_size] = 0  # which only a draft model can meet
@@ -210,3 +219,8 @@ def _begins(row: Row, other: Row) -> bool:
     """Whether the other row starts with all of this one."""
     length = len(row.tokens)
     return prefix_keys(other, 0, length) == prefix_keys(row, 0, length)
+
+
+def _may_refeed(row: Row) -> bool:
+    """Whether the token before its last is text, and so can be fed again by itself."""
+    return len(row.tokens) - 2 >= (row.media.runs[-1].places.stop if row.media else 0)

@@ -12,7 +12,7 @@ import torch
 from batchspec.cache.batch import Batch
 from batchspec.cache.memory import Memory
 from batchspec.cache.meter import Meter
-from batchspec.cache.row import Row
+from batchspec.cache.row import Row, next_block
 
 
 class Limits(Protocol):
@@ -147,6 +147,14 @@ class KVCache(ABC):
     def _backlog(self, row: Row) -> int:
         """The tokens before the row's last that are still to be fed."""
         return max(0, len(row.tokens) - 1 - self._cached.get(row, 0))
+
+    def _block(self, row: Row) -> int:
+        """How many tokens the row must be fed next and alone, if its backlog has a bidirectional run."""
+        return min(next_block(row, self.num_cached(row), self._chunk), self._backlog(row)) if row.media else 0
+
+    def _shifts(self, rows: Sequence[Row]) -> list[int]:
+        """By how much the positions of the rows' new tokens differ from their places."""
+        return [row.media.shift if row.media else 0 for row in rows]
 
     def _feeds(self, rows: Sequence[Row], drafts: list[range]) -> list[list[int]]:
         """Each row's uncached tokens and then its draft's, which are named by their place: see `resolve`."""

@@ -40,6 +40,13 @@ class States(NamedTuple):
     prompts: Tensor  # for each row of the batch, how many of its new tokens belong to its prompt
 
 
+class Residuals(NamedTuple):
+    """What some tokens add to the outputs of the first L layers."""
+
+    mask: Tensor  # of the ids' shape: which tokens
+    values: Tensor  # [L, those tokens, D]
+
+
 class Inputs(NamedTuple):
     ids: Tensor  # [1, T] if packed, [B, N] if left-padded
     positions: Tensor  # of the same shape, after any axes that the model's positions have
@@ -47,6 +54,8 @@ class Inputs(NamedTuple):
     is_decode: bool = False
     states: States | None = None
     embeddings: Tensor | None = None  # [*ids.shape, D]. If given, the model reads these and not the ids.
+    residuals: Residuals | None = None
+    bidirectional: bool = False  # each new token also sees the later ones
 
 
 class Span(NamedTuple):

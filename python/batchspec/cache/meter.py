@@ -25,10 +25,12 @@ class Meter:
         self._events: list[torch.cuda.Event] = []  # which serve every round
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        self._mark((*self._open, name))
+    def stage(self, name: str, apart: bool = False) -> Iterator[None]:
+        """Times the work inside. With `apart`, that does not count for the stages around it."""
+        around = self._open
+        self._mark((name,) if apart else (*around, name))
         yield
-        self._mark(self._open[:-1])
+        self._mark(around)
 
     def prefill(self, counts: bool) -> AbstractContextManager[None]:
         """The stage of prefill, if the work inside counts as that."""
@@ -42,9 +44,10 @@ class Meter:
         else:
             intervals = [end - begin for begin, end in pairwise(self._times)]
         totals: dict[Stages, float] = defaultdict(float)
+        spent = self.stats.stage_seconds  # which gains "encode" with the first image
         for stages, seconds in zip(self._marks, intervals, strict=False):
             if stages:
-                self.stats.stage_seconds[stages[-1]] += seconds
+                spent[stages[-1]] = spent.get(stages[-1], 0.0) + seconds
                 for depth in range(len(stages)):
                     totals[stages[: depth + 1]] += seconds
         self._marks, self._times = [], []

@@ -35,10 +35,16 @@ class Shape(NamedTuple):
         return Shape(size, self.logits, rows, max(_NARROWEST, power_of_two(self.pages)), size)
 
     def pack(
-        self, ids: np.ndarray, logits_indices: np.ndarray, extents: np.ndarray, pages: np.ndarray
+        self,
+        ids: np.ndarray,
+        logits_indices: np.ndarray,
+        extents: np.ndarray,
+        pages: np.ndarray,
+        shifts: list[int],
     ) -> np.ndarray:
-        """The plan, from a batch's `extents` and its rows' pages."""
+        """The plan, from a batch's `extents` and its rows' pages and shifts of position."""
         (positions, lengths, offsets), count, first = extents, len(ids), 2 * self.tokens + self.logits
+        positions = positions + shifts if any(shifts) else positions
         plan = np.zeros(first + self.rows * (3 + self.pages), dtype=np.int64)
         table = plan[first:].reshape(self.rows, -1)
         table[len(pages) :, 0] = count

@@ -50,7 +50,7 @@ class RaggedCache(KVCache):
         return self._pages_needed(rows) * SIZE * self.token_bytes
 
     def prefill(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> Batch | None:
-        if not (chunk := self._next_chunk(rows, shareable)):
+        if not (chunk := self._next_block(rows, shareable) or self._next_chunk(rows, shareable)):
             return None
         batch = self.batch({row: self._next_tokens(row, count) for row, count in chunk.items()})
         for row in chunk:  # no row can look for them before this batch has run
@@ -108,7 +108,7 @@ class RaggedCache(KVCache):
         return Batch(
             rows,
             extents := np.array([starts, counts, ends - counts]),
-            shape.pack(ids, indices, extents, pages),
+            shape.pack(ids, indices, extents, pages, self._shifts(rows)),
             functools.partial(shape.unpack, self.model.vocab_size, self.memory.tensors, used, is_decode),
             (len(wanted), width),
             shape.logits,
@@ -166,7 +166,14 @@ class RaggedCache(KVCache):
 
     def is_behind(self, rows: Sequence[Row]) -> bool:
         lacking = (len(row.tokens) - 1 - cached for row, cached in zip(rows, self.lengths(rows), strict=True))
-        return sum(lacking) > len(rows)
+        return sum(lacking) > len(rows) or any(self._block(row) for row in rows if row.media)
+
+    def _next_block(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> dict[Row, int]:
+        for row in filter(self._block, rows):
+            self.match_prefix(row, shareable.get(row, row.max_length))
+            if count := self._block(row):
+                return {row: count}
+        return {}
 
     def _next_chunk(self, rows: Sequence[Row], shareable: Mapping[Row, int]) -> dict[Row, int]:
         """How many tokens each row prefills next. Empty once the rest can join the forward of `decode`."""

@@ -11,7 +11,9 @@ from batchspec import signals
 from batchspec.cache.batch import Batch
 from batchspec.cache.meter import Meter
 from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.drafters.views import ViewProposer
 from batchspec.model.facts import ModelFacts
+from batchspec.model.vision import image_token
 from batchspec.runtime.runner import Runner
 from batchspec.runtime.source import ModelSource
 from batchspec.runtime.step import Step
@@ -39,7 +41,9 @@ class ModelDraft:
         return DraftCost(share)
 
     def open(self, target: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
-        return ModelProposer(self.source.prepare().open(workspace, meter), sampler, target.vocab_size)
+        draft = self.source.prepare()
+        proposer = ModelProposer(draft.open(workspace, meter), sampler, target.vocab_size)
+        return proposer if image_token(self.target) is None else ViewProposer(proposer, draft.see)
 
 
 class ModelProposer(Proposer):

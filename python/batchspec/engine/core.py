@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 from batchspec import signals
+from batchspec.cache.row import UnreadableMedia
 from batchspec.engine.branching import score_continuations, with_forks
 from batchspec.engine.budget import Claim
-from batchspec.engine.loop import Loop
+from batchspec.engine.loop import Loop, release_media
 from batchspec.engine.scheduler import Scheduler
 from batchspec.engine.tally import Tally
 from batchspec.messages import Request, ScoreRequest
@@ -100,9 +101,14 @@ class EngineCore:
             if rows := [row for row in picked if not row.scoring]:
                 self._tally.run(loop, rows)
             self._retire(loop)
-        except BaseException:  # the caches may list tokens that were never computed
+        except BaseException as error:  # the caches may list tokens that were never computed
             self._stale = self._broken = True
-            raise
+            if not isinstance(error, UnreadableMedia):
+                raise
+            for row in scheduler.live:
+                if row.media is error.media:
+                    row.fail(str(error))
+            return self.step()
         self.stats.seconds += time.perf_counter() - began
         return list(self._changed)
 
@@ -110,6 +116,7 @@ class EngineCore:
         """Notes that the caller has what is new in a row."""
         del self._changed[row]
         if row.finish_reason:
+            release_media([row])
             self.unfinished[row.index].remove(row)
             if not self.unfinished[row.index]:
                 del self.unfinished[row.index]

@@ -63,6 +63,7 @@ class Loop:
         with self.meter.stage("verify"):
             accepted = self.committer.commit(rows, *self._verify(rows, draft))
         self.cache.roll_back(rows)
+        release_media(rows)
         self.proposer.observe(rows, kept := list(map(min, own, accepted)))
         return Outcome(proposal.counts, kept, draft.counts, accepted)
 
@@ -92,3 +93,10 @@ class Loop:
         self.proposer.read(batch, output := self.target.run(batch))
         signals.deliver()
         return output
+
+
+def release_media(rows: list[Sequence]) -> None:
+    """Frees the pixels and embeddings of rows that have read their prompts, or have ended."""
+    for row in rows:
+        if row.media:
+            row.media.release(row)

@@ -8,7 +8,7 @@ from torch import Tensor
 from batchspec import signals
 from batchspec.cache.base import KVCache
 from batchspec.cache.batch import Batch
-from batchspec.cache.row import Row
+from batchspec.cache.row import Row, next_block
 from batchspec.model.forward.protocol import Output
 from batchspec.sampling import logprobs
 from batchspec.sampling.continuations import Continuation
@@ -39,11 +39,18 @@ class Scorer(NamedTuple):
         cache, room = self.cache, min(_MOST_SCORES // self.cache.model.vocab_size, _MOST_TOKENS)
         while left := {row: ends[row] - n for row in along if (n := cache.num_cached(row)) < ends[row]}:
             signals.deliver()
-            most = room if sum(left.values()) <= room else max(1, room // len(left))
-            batch = cache.extend({row: min(count, most) for row, count in left.items()})
+            batch = cache.extend(counts := self._next_counts(left, room))
             placed = zip(batch.spans, batch.logits_offsets, strict=True)
             self._note(self.run(batch).logits, [(along[s.row], s.position, s.length, at) for s, at in placed])
-            cache.roll_back(list(left))  # which lets other rows find the tokens
+            cache.roll_back(list(counts))  # which lets other rows find the tokens
+
+    def _next_counts(self, left: dict[Row, int], room: int) -> dict[Row, int]:
+        """How many of the tokens that are left each row is fed next. A bidirectional run goes alone."""
+        for row, count in left.items():
+            if block := next_block(row, self.cache.num_cached(row), room):
+                return {row: min(count, block)}
+        most = room if sum(left.values()) <= room else max(1, room // len(left))
+        return {row: min(count, most) for row, count in left.items()}
 
     def _note(self, logits: Tensor, spans: list[tuple[list[Continuation], int, int, int]]) -> None:
         """Each span is its continuations, its first position, its length, and its offset among the logits."""

@@ -1,5 +1,6 @@
 """Translates between `model.generate(custom_generate=decoder)` and a decoder's requests."""
 
+import functools
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, TypeAlias
@@ -17,9 +18,11 @@ from transformers import (
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
 from batchspec import hf_private
+from batchspec.hf.images import ImageBatch, has_images
 from batchspec.hf.lockstep import Draw, Lockstep, has_eos
 from batchspec.messages import Request
 from batchspec.model.wrappers import drop_per_call_hooks
+from batchspec.requests.prompts import Deferred
 from batchspec.requests.settings import REFUSED, SUPPORTED, from_config
 from batchspec.sampling.sequence import Sequence
 
@@ -28,7 +31,7 @@ Rounds = Callable[[list[Request], dict[str, Any], Lockstep | None], Generator[li
 
 Output: TypeAlias = Tensor | GenerateDecoderOnlyOutput
 _BY_ROW = (transformers.MaxLengthCriteria, transformers.MaxTimeCriteria, transformers.EosTokenCriteria)
-_MEDIA = ("pixel_values", "image_", "video_", "input_features", "mm_encoder_outputs")
+_OTHER_MEDIA = ("video", "audio", "input_features", "second_per_grid")
 _ZERO_FOR_TEXT = ("token_type_ids", "mm_token_type_ids", "rope_deltas")
 
 
@@ -64,9 +67,12 @@ def generate(
     """What stock `generate` returns, without a cache."""
     mask = inputs.get("attention_mask")
     live = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
-    _check_inputs(inputs, live)
+    _check_inputs(inputs, live, images := has_images(inputs))
     distinct = slice(None, None, config.num_return_sequences or 1)  # the rows arrive repeated
     prompts = [Request(ids[keep]) for ids, keep in zip(input_ids.cpu(), live.cpu(), strict=True)][distinct]
+    if images:
+        batch = ImageBatch(input_ids, live, distinct.step, inputs)
+        prompts = [Request(Deferred(functools.partial(batch.prompt, i))) for i in range(len(prompts))]
     # The config already holds the model's defaults, so what it lacks has been turned off by the caller.
     settings = dict.fromkeys((*SUPPORTED, *REFUSED)) | from_config(config) | ours
     settings["max_new_tokens"] = (criteria.max_length or config.max_length) - input_ids.shape[1]
@@ -156,18 +162,27 @@ def _state(processor: LogitsProcessor) -> str:
     return "" if "Watermark" in type(processor).__name__ else repr(vars(processor))
 
 
-def _check_inputs(inputs: dict[str, Any], live: Tensor) -> None:
-    for name, value in inputs.items():
+def _check_inputs(inputs: dict[str, Any], live: Tensor, images: bool) -> None:
+    """Refuses what a decoder would ignore. Beside images, what it does not know goes to their encoder."""
+    encoded = inputs.get("mm_encoder_outputs")
+    for name, value in {**inputs, **(encoded if isinstance(encoded, dict) else {})}.items():
         if value is None or name in ("attention_mask", "use_cache", "logits_to_keep", "cache_position"):
             continue
         if name in ("cache", "past_key_values"):
             if value.get_seq_length():
                 raise ValueError(f"{name} already holds tokens, but a decoder starts from the prompts alone")
         elif name == "position_ids":
-            if not bool(((value == live.cumsum(1) - 1) | ~live).all()):
+            if not (images and value.dim() == 3) and not bool(((value == live.cumsum(1) - 1) | ~live).all()):
                 raise ValueError("position_ids other than each token's rank in its row are not supported")
-        elif name in _ZERO_FOR_TEXT or name.startswith(_MEDIA):
-            if bool(value.any()) if name in _ZERO_FOR_TEXT else len(value):
-                raise ValueError(f"images, video and audio are not supported: got {name}")
-        else:
+        elif any(medium in name for medium in _OTHER_MEDIA):
+            if len(value):
+                raise ValueError(f"video and audio are not supported: got {name}")
+        elif name == "inputs_embeds" or not (images or _says_nothing(name, value)):
             raise ValueError(f"the model input {name} is not supported")
+
+
+def _says_nothing(name: str, value: Any) -> bool:
+    """Whether it is what a multimodal model's input is for text alone."""
+    if name in _ZERO_FOR_TEXT:
+        return not value.any()
+    return name.startswith(("pixel_values", "image_", "mm_encoder_outputs")) and not len(value)

@@ -5,7 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from batchspec.requests.image_files import ImageFile
 
 # `apply_chat_template` takes these for itself, and they would cut, pad or replace the prompt.
 RESERVED = (
@@ -23,7 +25,8 @@ class Chat:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, messages: Sequence[object], settings: Mapping[str, Any]
     ) -> None:
-        self._tokenizer, self._messages = tokenizer, list(map(_plain, messages))
+        self.images: list[ImageFile] = []
+        self._tokenizer, self._messages = tokenizer, [_plain(message, self.images) for message in messages]
         self.inputs = dict(settings.get("chat_template_kwargs") or {})  # the template's, besides the messages
         if settings.get("tools"):
             self.inputs["tools"] = settings["tools"]
@@ -43,6 +46,30 @@ class Chat:
     def tokens(self) -> list[int]:
         """The prompt's ids. Mistral's tokenizers would encode the control tokens in `text` as words."""
         return list(self._apply(self.inputs, tokenize=True))
+
+    def process(self, processor: ProcessorMixin, images: Sequence[object]) -> dict[str, Any]:
+        """What a processor makes of the chat with these images, as a batch of one."""
+        unplaced = iter(images)
+
+        def parts(content: str | list[Message]) -> list[Message]:
+            given = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            return [{**part, "image": next(unplaced)} if part["type"] == "image" else part for part in given]
+
+        messages = [{**message, "content": parts(message.get("content", ""))} for message in self._messages]
+        try:
+            return dict(
+                processor.apply_chat_template(
+                    messages,
+                    add_generation_prompt=not self.continues,
+                    continue_final_message=self.continues,
+                    tokenize=True,
+                    return_dict=True,
+                    return_tensors="pt",
+                    **self.inputs,
+                )
+            )
+        except Exception as error:  # its template is a program too
+            raise ValueError(f"the processor refused it: {error!r:.300}") from error
 
     def text(self) -> str:
         """The prompt as text, or the messages' own text where only tokenizing can make a prompt of them."""
@@ -76,14 +103,19 @@ class Chat:
             raise ValueError(f"the chat template refused it: {error}") from error
 
 
-def _plain(given: object) -> Message:
-    """The message as every template takes it: content that is a string, and arguments that are a dict."""
+def _plain(given: object, images: list[ImageFile]) -> Message:
+    """The message as every template takes it: content that is a string, and arguments that are a dict.
+
+    Content with images stays a list of parts, and its images are added to `images`.
+    """
     if not (isinstance(given, Mapping) and given.get("role") is not None):
         raise ValueError("each chat message must be a mapping with a role")
     message = {name: value for name, value in given.items() if value is not None}
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list | tuple):
-        message["content"] = "".join(map(_text, content))
+        parts = [_part(part, images) for part in content]
+        has_images = any(part["type"] == "image" for part in parts)
+        message["content"] = parts if has_images else "".join(part["text"] for part in parts)
     elif content is None and calls:
         message["content"] = ""
     elif content is None and "content" in given:
@@ -95,13 +127,19 @@ def _plain(given: object) -> Message:
     return message
 
 
-def _text(part: object) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
-        return str(part["text"])
+def _part(part: object, images: list[ImageFile]) -> Message:
     kind = part.get("type") if isinstance(part, Mapping) else None
-    if any(medium in str(kind) for medium in ("image", "video", "audio")):
-        raise ValueError(f"images, video and audio are not supported: got {kind}")
-    raise ValueError(f'each part of a message must be {{"type": "text", "text": ...}}, not {part!r:.60}')
+    if isinstance(part, Mapping) and kind == "text" and isinstance(part.get("text"), str):
+        part["text"].encode()  # names a lone surrogate
+        return {"type": "text", "text": part["text"]}
+    if isinstance(part, Mapping) and kind in ("image", "image_url"):
+        images.append(ImageFile.of(part, len(images) + 1))
+        return {"type": "image"}
+    if any(medium in str(kind) for medium in ("video", "audio")):
+        raise ValueError(f"video and audio are not supported: got {kind}")
+    raise ValueError(
+        f'each part of a message must be of type "text", "image" or "image_url", not {part!r:.60}'
+    )
 
 
 def _with_parsed_arguments(call: Any) -> Any:

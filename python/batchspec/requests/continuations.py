@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from batchspec.cache.pages import common_length
 from batchspec.messages import Request, Score, ScoreRequest, as_request
 from batchspec.model.facts import ModelFacts
-from batchspec.requests.prompts import PromptEncoder, check_ids, too_long
+from batchspec.requests.prompts import check_ids, check_text, too_long
 from batchspec.requests.responses import decode
 from batchspec.sampling.continuations import Continuation, Scoring
 from batchspec.sampling.sequence import Sequence
@@ -85,12 +85,12 @@ class ContinuationReader(NamedTuple):
 
     def _read(self, row: Sequence, given: Iterable[tuple[str, object]]) -> list[Continuation]:
         """Checks continuations, each of which comes with its name in an error's message."""
-        encode, tail, found = PromptEncoder(self.tokenizer, self.facts), None, []
+        tail, found = None, []
         for name, value in given:
             if isinstance(value, str):
                 if self.tokenizer is None:
                     raise ValueError(f"{name} is text, and the decoder has no tokenizer")
-                encode.check_text(self.tokenizer, value)
+                check_text(self.tokenizer, value, self.facts)
                 tail = tail or _Tail(self.tokenizer, row.tokens)
                 each = tail.continued(value)
             else:

@@ -39,7 +39,7 @@ class Intake:
         tokens = prompt.tokens
         if not tokens:
             raise ValueError("it is empty")
-        check_ids("it", tokens, facts)
+        _check_prompt(prompt, facts)
         max_length = _max_length(len(tokens), settings, facts)
         seed = None if settings.get("seed") is None else check_integer("seed", settings["seed"])
         if prompt.is_chat and settings[EOS_IS_DEFAULT]:
@@ -55,6 +55,9 @@ class Intake:
             row = Sequence(index, list(tokens), len(tokens), max_length, sample)
             row.seed = seed if seed is None or not sample else derive(seed, -1 - sample)
             row.opens_turn, row.prompt_logprobs, row.parse = prompt.opens_turn, scored, parse
+            if prompt.media:
+                row.media = prompt.media
+                prompt.media.hold(row)
             row.skip_special_tokens = settings.get("skip_special_tokens") is not False
             _add_logprobs(row, settings, facts)
             self._add_processors(row, settings, facts)
@@ -162,6 +165,17 @@ def _flatten(value: int | list | tuple | None) -> list[int]:
     if isinstance(value, list | tuple):
         return [token for part in value for token in _flatten(part)]
     return [] if value is None else [value]
+
+
+def _check_prompt(prompt: Prompt, facts: ModelFacts) -> None:
+    text = list(prompt.tokens)
+    if media := prompt.media:
+        last = media.runs[-1]
+        if last.places.stop == len(text) and (last.bidirectional or media.shift):
+            raise ValueError("it ends in an image, and this model needs a token after that")
+        for run in reversed(media.runs):
+            del text[run.places.start : run.places.stop]  # their ids need have no embedding
+    check_ids("it", text, facts)
 
 
 def _max_length(prompt: int, settings: Settings, facts: ModelFacts) -> int:

@@ -2,14 +2,18 @@
 
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from batchspec.cache.row import Media
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
+from batchspec.model.vision import See
 from batchspec.requests.chat import Chat
+from batchspec.requests.images import ImageReader
 from batchspec.requests.settings import Settings
 
 _CHUNK = 2**15  # characters whose tokens are counted at a time
@@ -20,16 +24,28 @@ class Prompt(NamedTuple):
     is_chat: bool = False
     opens_turn: bool = False  # the answer is a new message, and does not continue the last one
     begun: str = ""  # the content of the message that it continues
+    media: Media | None = None
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A prompt that can be made only once it is known how the target takes images."""
+
+    make: Callable[[See], Prompt]
 
 
 class PromptEncoder:
     """Encodes the prompts of one call."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, facts: ModelFacts) -> None:
-        self._tokenizer, self._facts = tokenizer, facts
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, facts: ModelFacts, images: ImageReader
+    ) -> None:
+        self._tokenizer, self._facts, self._images = tokenizer, facts, images
         self._checked: set[str] = set()  # the template's inputs, so that each is warned about only once
 
     def __call__(self, prompt: object, settings: Settings) -> Prompt:
+        if isinstance(prompt, Deferred):
+            return prompt.make(self._images.see)
         if hasattr(prompt, "tolist"):
             self._check_count(max(getattr(prompt, "shape", ()), default=0), "tokens")
             prompt = prompt.tolist()
@@ -47,7 +63,7 @@ class PromptEncoder:
             raise ValueError("it is not token ids, and the decoder has no tokenizer")
         if not isinstance(prompt, str):
             return self._encode_chat(self._tokenizer, prompt, settings)
-        self.check_text(self._tokenizer, prompt)
+        check_text(self._tokenizer, prompt, self._facts)
         return Prompt(list(self._tokenizer(prompt, verbose=False)["input_ids"]))
 
     def _encode_chat(
@@ -56,7 +72,10 @@ class PromptEncoder:
         self._check_count(len(messages), "messages")
         chat = Chat(tokenizer, messages, settings)
         if chat.size > _CHUNK:
-            self.check_text(tokenizer, chat.text())
+            check_text(tokenizer, chat.text(), self._facts)
+        if chat.images:
+            ids, media = self._images(chat)
+            return Prompt(ids, True, not chat.continues, chat.begun, media)
         tokens = chat.tokens()
         for name in [name for name in chat.inputs if name not in self._checked]:
             if chat.ignores(name, tokens):
@@ -68,16 +87,17 @@ class PromptEncoder:
         if count >= self._facts.max_length:
             raise too_long(f"its {count} {unit}", self._facts)
 
-    def check_text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
-        """Refuses a text as soon as its start alone passes the context."""
-        text.encode()  # names a lone surrogate, which the tokenizer would call a wrong type
-        if len(text) <= max(_CHUNK, self._facts.max_length):
-            return
-        room = self._facts.max_length * 9 // 8 + 1024  # with more to spare than the cuts add to the count
-        for start in range(0, len(text), _CHUNK):
-            room -= len(tokenizer(text[start : start + _CHUNK], verbose=False)["input_ids"])
-            if room < 0:
-                raise too_long(f"the tokens of its {len(text):,} characters", self._facts)
+
+def check_text(tokenizer: PreTrainedTokenizerBase, text: str, facts: ModelFacts) -> None:
+    """Refuses a text as soon as its start alone passes the context."""
+    text.encode()  # names a lone surrogate, which the tokenizer would call a wrong type
+    if len(text) <= max(_CHUNK, facts.max_length):
+        return
+    room = facts.max_length * 9 // 8 + 1024  # with more to spare than the cuts add to the count
+    for start in range(0, len(text), _CHUNK):
+        room -= len(tokenizer(text[start : start + _CHUNK], verbose=False)["input_ids"])
+        if room < 0:
+            raise too_long(f"the tokens of its {len(text):,} characters", facts)
 
 
 def check_ids(owner: str, ids: list[int], facts: ModelFacts) -> None:

@@ -5,6 +5,7 @@ from transformers import GenerationConfig
 from batchspec.messages import Request, ScoreRequest
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.continuations import ContinuationReader
+from batchspec.requests.images import ImageReader
 from batchspec.requests.intake import Intake
 from batchspec.requests.prompts import Prompt, PromptEncoder
 from batchspec.requests.settings import Settings, check_integer, override, resolve
@@ -24,9 +25,14 @@ class Reader:
     """Checks a call's settings at once, and then turns each of its requests into sequences."""
 
     def __init__(
-        self, intake: Intake, facts: ModelFacts, model_config: GenerationConfig, given: Settings
+        self,
+        intake: Intake,
+        facts: ModelFacts,
+        model_config: GenerationConfig,
+        given: Settings,
+        images: ImageReader,
     ) -> None:
-        self._encode = PromptEncoder(intake.tokenizer, facts)
+        self._encode = PromptEncoder(intake.tokenizer, facts, images)
         self._intake, self._facts, self._model_config, self._given = intake, facts, model_config, dict(given)
         seed = self._given.pop("seed", None)
         seed = seed.tolist() if hasattr(seed, "tolist") else seed

@@ -19,9 +19,11 @@ from batchspec.model.forward.protocol import Forward
 from batchspec.model.model import Model, ModelOptions
 from batchspec.model.modes import decoding
 from batchspec.model.probe.batch import check_batch
+from batchspec.model.probe.images import probe_images
 from batchspec.model.probe.native import native_forward
 from batchspec.model.probe.verdict import probe
 from batchspec.model.rewrite.clone import replaced_forward
+from batchspec.model.vision import ModelInputs, Vision
 from batchspec.model.weights.copy import QuantizedCopy
 from batchspec.model.wrappers import check_adapters, finish_loading, unwrap
 from batchspec.runtime.compiled import CompiledForward
@@ -44,6 +46,18 @@ class Prepared:
     native: Forward | str  # or why not
     why_not_graphs: str | None
     compiled: Callable[[], Forward] | None
+    vision: Derived[Vision | str]  # or why not; the source's own
+
+    def see(self, sample: Callable[[], ModelInputs]) -> Vision:
+        """How the model takes images. It is probed on the sample when it first meets one."""
+
+        def probe() -> Vision | str:
+            with signals.Held(), decoding():
+                return _or_why_not(probe_images, self.model, self.model.forward(), sample)
+
+        if isinstance(found := self.vision.get((self.snapshot.kind, self.model.facts), probe), str):
+            raise UnsupportedModelError(f"{type(self.model.module).__name__} cannot be given images: {found}")
+        return found
 
     def open(self, workspace: Workspace, meter: Meter) -> Runner:
         model, name, device = self.model, self.model.options.name, self.model.facts.device
@@ -61,7 +75,7 @@ class Prepared:
             forward = model.forward() if isinstance(self.native, str) else self.native
             cache = model.cache(Memory(), meter)
         executor = workspace.graphs(device) if replays else Executor(device)
-        return Runner(name, cache, forward, executor, reads_media=name == "target")
+        return Runner(name, cache, forward, executor)
 
 
 class ModelSource:
@@ -71,6 +85,7 @@ class ModelSource:
         self._probed = Derived[Model]()
         self._native = Derived[Forward | str]()
         self._graph_check, self._compile_check = Derived[str | None](), Derived[str | None]()
+        self._vision = Derived[Vision | str]()
         self._copy: QuantizedCopy | None = None
         self._checked_forward: tuple[object, Forward] | None = None  # compiled for a check, and still unused
         with signals.Held():
@@ -100,7 +115,13 @@ class ModelSource:
             )
             compiled = self._compiled(model, snapshot) if isinstance(native, str) else None
             return Prepared(
-                model, snapshot, not_quantized, native, self._why_not_graphs(model, snapshot), compiled
+                model,
+                snapshot,
+                not_quantized,
+                native,
+                self._why_not_graphs(model, snapshot),
+                compiled,
+                self._vision,
             )
 
     def _quantized(self, model: Model, snapshot: Snapshot) -> Model:

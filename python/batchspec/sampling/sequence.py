@@ -38,7 +38,7 @@ class Sequence:
     prompt_logprobs: list[float | None] | None = None  # [None] until scored; a prompt's samples share it
     skip_special_tokens: bool = True
     opens_turn: bool = False  # the answer is a new chat message, and does not continue the prompt's text
-    media: tuple[Media, ...] = ()
+    media: Media | None = None
     scoring: Scoring | None = None  # given continuations, which are scored in place of decoding
     conclude: Callable[["Sequence"], None] | None = None  # makes an answer of their scores
     label_probs: dict[str, float] | None = None

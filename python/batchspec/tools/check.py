@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from batchspec.assembly import Assembly
 from batchspec.decoder import Decoder, assembly_of
 from batchspec.drafters.model import ModelDraft
 from batchspec.errors import UnsupportedModelError
+from batchspec.model.vision import image_token
+from batchspec.requests.images import sample
 from batchspec.runtime.source import ModelSource, Prepared
 from specdec_kernels.backends import select
 
@@ -13,10 +16,12 @@ def report(decoder: Decoder, draft: str | None) -> str:
     parts = assembly_of(decoder)
     lines = [
         *_describe(parts.target.prepare()),
+        *_describe_images(parts.target.prepare(), parts),
         _line("exact", _why_not_exact(parts.target), "yes" if parts.options.exact else "yes, with --exact"),
     ]
     if isinstance(parts.draft, ModelDraft):
         lines += _describe(prepared := parts.draft.source.prepare())
+        lines += _describe_images(prepared, parts)
         if prepared.model.options.quantization:
             why_not_native = prepared.native if isinstance(prepared.native, str) else None
             lines += [_line("int8", prepared.why_not_quantized), _line("native forward", why_not_native)]
@@ -44,6 +49,17 @@ def _describe(prepared: Prepared) -> list[str]:
         _line("graphs", prepared.why_not_graphs),
         _line("prefix sharing", why_not_shared, shared),
     ]
+
+
+def _describe_images(prepared: Prepared, parts: Assembly) -> list[str]:
+    """A line, if the target is a multimodal model."""
+    if image_token(parts.target.module) is None:
+        return []
+    try:
+        prepared.see(lambda: sample(parts.processor()))
+    except ValueError as error:
+        return [_line("images", str(error).rpartition("cannot be given images: ")[2])]
+    return [_line("images", None)]
 
 
 def _why_not_exact(target: ModelSource) -> str | None:

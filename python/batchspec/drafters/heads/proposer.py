@@ -1,6 +1,6 @@
 """What the heads' proposers share: a paged cache with an entry for each position that the target has read."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,10 @@ class HeadCache(RaggedCache):
             following = prefix_keys(row, index * SIZE + 1, index * SIZE + len(keys) + 1)
             keys = tuple((key << 32) + after for key, after in zip(keys, following, strict=True))
         return parent, keys
+
+    def _shifts(self, rows: Iterable[Row]) -> list[int]:
+        """None: a head counts an image's tokens like any others."""
+        return []
 
     def _full_length(self, row: Row) -> int:
         return row.max_length - 1 + SIZE

@@ -35,8 +35,12 @@ class LeftPaddedForward(ModuleForward):
         # Masks are sized by the first layer, so an attending one stands in for each that does not attend.
         named = dict(zip(self._facts.cached_layers, layers, strict=True))
         cache = Cache(layers=[named.get(index, layers[0]) for index in range(max(named, default=-1) + 1)])
+        keywords = {"attention_mask": mask, "logits_to_keep": num_logits}
+        if inputs.bidirectional:  # the model's own mask then takes the new columns for one image
+            keywords["token_type_ids"] = types = torch.zeros_like(mask)
+            types[:, fresh] = 1
         with without_cudnn_attention, _FilledConstants() if isinstance(cursor, Tensor) else nullcontext():
-            logits, hidden = self._run(inputs, cache, attention_mask=mask, logits_to_keep=num_logits)
+            logits, hidden = self._run(inputs, cache, **keywords)
         logits = logits[:, -num_logits:]
         return Output((logits if order is None else logits[order.to(logits.device)]).flatten(0, 1), hidden)
 

@@ -25,6 +25,7 @@ class Attending:
     batches: dict[torch.device, RaggedBatch]
     backend: str
     drops_softcap: bool
+    causal: bool = True
     calls: int = 0
 
     def check_done(self) -> None:
@@ -42,7 +43,7 @@ class PackedForward(ModuleForward):
         windows = (layer.window for layer in self._facts.attention)
         layers = list(zip(pages[::2], pages[1::2], windows, strict=True))
         batches = {device: batch.to(device) for device in {tensor.device for tensor in pages}}
-        state = Attending(layers, batches, self._backend, self._facts.drops_softcap)
+        state = Attending(layers, batches, self._backend, self._facts.drops_softcap, not inputs.bidirectional)
         logits, hidden = self._run(inputs, logits_to_keep=logits_indices, batchspec_step=state)
         state.check_done()
         return Output(logits[0], hidden)
@@ -76,6 +77,7 @@ def _attend(
         window=window,
         softcap=None if step.drops_softcap else softcap,
         sinks=s_aux,
+        causal=step.causal,
     )
     return out[None], None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from batchspec.cache.batch import Inputs
 from batchspec.cache.memory import Memory
 from batchspec.cache.meter import Meter
+from batchspec.cache.row import Media
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.forward.protocol import Forward
 from batchspec.model.model import Model
@@ -21,13 +22,15 @@ _QUANTIZED = 0.15  # how far logits may be off, where a last bit can tip an inpu
 
 
 @dataclass(eq=False)
-class _Sample:
+class Sample:
+    """A row of a probe."""
+
     tokens: list[int]
     max_length: int
     index: int = 0
     num_prompt_tokens: int = 16  # all of it, as for the plain forward
     shares_prefix: bool = False
-    media: tuple[()] = ()
+    media: Media | None = None
 
 
 def check_batch(
@@ -43,7 +46,7 @@ def check_batch(
     facts, device, run = model.facts, model.facts.device, forward or model.forward(for_graphs)
     count, limit = min(12, facts.max_length - 1), min(facts.max_length, 16)
     tokens = [(facts.vocab_size // 3 + 7 * i) % facts.vocab_size for i in range(count)]
-    rows = other, row = _Sample(tokens[::-1][:-3], limit), _Sample(tokens[:-9] or tokens[:1], limit)
+    rows = other, row = Sample(tokens[::-1][:-3], limit), Sample(tokens[:-9] or tokens[:1], limit)
     cache = model.cache(Memory(), Meter(device, Stats()), bucket)
     cache.reserve(rows)
 

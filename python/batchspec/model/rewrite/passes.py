@@ -3,6 +3,7 @@
 A pass leaves alone any module whose `forward` an earlier one has replaced, so the order sets their rank.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -13,6 +14,7 @@ from torch import nn
 from batchspec.exact.mode import Invariant, run_under
 from batchspec.model.rewrite.clone import clone, free_forward
 from batchspec.model.rewrite.fusions import fuse
+from batchspec.model.rewrite.intercept import call_with, intercept_text_model
 from batchspec.model.rewrite.linears import use_linear_op
 from batchspec.model.rewrite.masks import leave_masks_unread
 from batchspec.model.rewrite.merged import merge_projections
@@ -42,6 +44,9 @@ class Rewrite:
     compiled: bool = False
     mixers: Mixers | None = None
     taps: Taps | None = None
+    text_keywords: dict[str, object] | None = (
+        None  # which the next call of a multimodal model's text model takes
+    )
 
 
 def _quantized_layers(copy: nn.Module, how: Rewrite) -> None:
@@ -89,7 +94,12 @@ def _taps(copy: nn.Module, how: Rewrite) -> None:
         how.taps.attach(copy)
 
 
-PASSES = (_quantized_layers, _masks, _linears, _exact, _fusions, _norms, _state, _taps)
+def _text_keywords(copy: nn.Module, how: Rewrite) -> None:
+    if how.text_keywords is not None and getattr(copy.config, "image_token_id", None) is not None:
+        intercept_text_model(copy, functools.partial(call_with, how.text_keywords))
+
+
+PASSES = (_quantized_layers, _masks, _linears, _exact, _fusions, _norms, _state, _taps, _text_keywords)
 
 
 def rewrite(model: _M, how: Rewrite) -> _M:
