@@ -21,10 +21,14 @@ def measure(
     max_new_tokens: int,
     repeats: int,
     once: Collection[str] = (),
+    temperature: float = 0.0,
 ) -> None:
     """Each repeat has new decoders, so that its time includes finding k."""
     begin(group, prompts, repeats)
     batch_size = group["batch_size"]
+    sampling: Record = (
+        {"do_sample": True, "temperature": temperature, "seed": 0} if temperature else {"do_sample": False}
+    )
     history: dict[str, list[Turn]] = {name: [] for name in names}
     decoders: dict[str, Decoder] = {}
     for repeat in range(repeats):
@@ -35,8 +39,7 @@ def measure(
             if name not in decoders or methods.chooses_k(name):  # a fixed k learns nothing
                 decoders[name] = methods.make_decoder(name, models, batch_size)
         streams = {
-            name: decoders[name].stream(prompts, max_new_tokens=max_new_tokens, do_sample=False)
-            for name in order
+            name: decoders[name].stream(prompts, max_new_tokens=max_new_tokens, **sampling) for name in order
         }
         seconds, made = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0)
         outputs: dict[str, list[Tokens]] = {name: [] for name in names}

@@ -9,6 +9,9 @@
   ragged-K        the ragged layout; ragged-0 is batchspec's plain decoding
   default         batchspec's defaults
   ngram           the defaults with the n-gram draft
+  own-row         the defaults with a lookup in each row alone, as release 7460226 had
+  self            the defaults with the target's own int4 copy as the draft
+  model-alone     the defaults, but the draft gets no help from a lookup
   random-draft    the defaults with a draft of the same shape and random weights
   no-sharing      the defaults with prefix_sharing=False
   exact           the defaults with exact=True
@@ -27,6 +30,8 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig
 
 import batchspec
 from batchspec.compare import Tokens, plain_generate
+from batchspec.decoder import assembly_of
+from bench.own_row import OwnRow
 from bench.workloads import Models
 
 # (prompts, max_new_tokens) -> (each prompt's new tokens, batchspec's statistics)
@@ -41,6 +46,9 @@ FIXED_K = {
 AUTO_K: dict[str, dict[str, Any]] = {
     "default": {},
     "ngram": {},
+    "own-row": {},
+    "self": {},
+    "model-alone": {},
     "random-draft": {},
     "no-sharing": {"prefix_sharing": False},
     "exact": {"exact": True},
@@ -84,13 +92,23 @@ def build(name: str, models: Models, batch_size: int, page_size: int = 256, **op
 
 def make_decoder(name: str, models: Models, batch_size: int, **options: Any) -> batchspec.Decoder:
     draft = models.draft
-    if name.startswith("ngram"):
-        draft = "ngram"
-    elif name.startswith("random-draft"):
+    if (method := name.partition("@")[0]) in ("ngram", "self"):
+        draft = method
+    elif method == "own-row":
+        draft = OwnRow()
+    elif method == "random-draft":
         torch.manual_seed(0)
         with draft.device:
             draft = AutoModelForCausalLM.from_config(copy.deepcopy(draft.config), dtype=draft.dtype).eval()
-    return batchspec.Decoder(models.target, draft, batch_size=batch_size, **_options(name), **options)
+    decoder = batchspec.Decoder(models.target, draft, batch_size=batch_size, **_options(name), **options)
+    if method == "model-alone":
+        _withhold_offers(assembly_of(decoder).lengths)
+    return decoder
+
+
+def _withhold_offers(policy: Any) -> None:
+    choose = policy.choose
+    policy.choose = lambda rows, *more: choose([row._replace(offer=()) for row in rows], *more)
 
 
 def _options(name: str) -> dict[str, Any]:

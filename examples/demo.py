@@ -1,4 +1,4 @@
-"""Decode a few prompts with a draft model, and measure the speed beside plain `generate`."""
+"""Decode a few prompts with a draft model, and measure the speed beside plain `generate`, alone and in a batch."""
 
 import argparse
 
@@ -18,32 +18,36 @@ PROMPTS = [
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model, or 'ngram'")
+    parser.add_argument(
+        "--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model, ngram or self"
+    )
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--max-new-tokens", type=int, default=48)
     args = parser.parse_args(argv)
 
     print(f"Loading {args.target} and {args.draft}; the first run downloads them.", flush=True)
-    decoder = batchspec.Decoder.from_pretrained(
-        args.target, args.draft, dtype=getattr(torch, args.dtype), device=args.device, batch_size=len(PROMPTS)
-    )
+    plain = batchspec.Decoder.from_pretrained(args.target, dtype=args.dtype, device=args.device)
+    target, tokenizer, draft = plain.target, plain.tokenizer, args.draft
+    if draft not in ("ngram", "self"):
+        draft = batchspec.load_draft(draft, target, dtype=args.dtype)
+    decoder = batchspec.Decoder(target, draft, tokenizer, batch_size=len(PROMPTS))
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
-    prompts = chats if decoder.tokenizer.chat_template else PROMPTS
+    prompts = chats if tokenizer.chat_template else PROMPTS
 
     print(f"Decoding on {args.device} in {args.dtype}.", flush=True)
     results = decoder.generate(prompts, max_new_tokens=args.max_new_tokens, do_sample=False, progress=True)
     for prompt, result in zip(PROMPTS, results, strict=True):
         print(f"\n> {prompt}\n{result.text}")
 
-    ranking = Ranking(args.max_new_tokens)
-    print("\nTiming generate, and batchspec without a draft ...", flush=True)
-    ranking.add(
-        None, batchspec.Decoder(decoder.target, None, decoder.tokenizer, batch_size=len(PROMPTS)), prompts
-    )
-    print("Timing batchspec with the draft ...", flush=True)
-    ranking.add(args.draft, decoder, prompts)
-    print(f"\n{ranking.report()}")
+    # A draft gains most where the processor has arithmetic to spare, which on a CPU means a small batch.
+    alone = batchspec.Decoder(target, draft, tokenizer, batch_size=1)
+    for drafting, timed in ((alone, prompts[:1]), (decoder, prompts)):
+        ranking, size = Ranking(args.max_new_tokens), drafting.batch_size
+        print(f"\nTiming generate, and batchspec without and with the draft, at batch {size} ...", flush=True)
+        ranking.add(None, batchspec.Decoder(target, None, tokenizer, batch_size=size), timed)
+        ranking.add(args.draft, drafting, timed)
+        print(f"\n{ranking.report()}")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,13 @@ from types import SimpleNamespace
 from batchspec.cache.batch import MAX_DECODE_TOKENS
 from batchspec.cache.buckets import bucket, power_of_two
 from batchspec.drafters.proposer import DraftCost
+from batchspec.engine.cost_curve import LOGITS
 from batchspec.engine.draft_length import DraftLength
 from batchspec.engine.loop import Outcome
 from batchspec.engine.tally import FixedLength, Tally
 from batchspec.stats import Stats
+
+GOES_ON = 0.85  # the chance that a repeated passage has one more token
 
 
 def curve(points):
@@ -26,6 +29,11 @@ def curve(points):
         return points[low] + (points[high] - points[low]) * (tokens - low) / (high - low)
 
     return milliseconds
+
+
+def tiled(milliseconds, tile):
+    """The curve of a kernel that pays for the whole of its last tile."""
+    return lambda tokens: milliseconds(tokens if tokens <= tile else -(-tokens // tile) * tile)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Machine:
 # The CPUs follow timings on 2 cores, of SmolLM2-1.7B but for the 360M on a Zen 4. The GPU is an estimate.
 XEON = curve({1: 195, 4: 205, 8: 224, 16: 370, 32: 846, 512: 11000})
 ZEN3 = curve({1: 185, 4: 253, 8: 372, 16: 664, 32: 1290, 512: 16900})
+ZEN3_KERNELS = curve({1: 130, 4: 143, 8: 235, 16: 437, 32: 840, 512: 10200})
 ZEN4 = curve({1: 78, 8: 92, 16: 119, 22: 150, 32: 175, 378: 1400})
 ZEN5 = curve({1: 112, 4: 118, 8: 140, 16: 175, 32: 277, 512: 3450})
 H100 = Machine(
@@ -65,6 +74,7 @@ MACHINES = {
     "zen3-slow-draft": Machine(ZEN3, curve({1: 42, 4: 60, 32: 190, 512: 2900})),
     "zen4-360m": Machine(ZEN4, curve({1: 11, 8: 16, 14: 21, 100: 105, 378: 265}), share=0.19, noise=0.15),
     "zen5": Machine(ZEN5, curve({1: 7, 4: 8, 32: 26, 512: 330})),
+    "zen3-tiles": Machine(tiled(ZEN3_KERNELS, 8), curve({1: 9, 4: 12, 32: 45, 512: 700}), noise=0.05),
     "h100": H100,
     "h100-aligned": replace(H100, aligned=True),
     "h100-eager-draft": replace(H100, graphed=("target",), share=0.78),
@@ -86,6 +96,7 @@ class Workload:
 @dataclass(eq=False)
 class Request:
     agrees: list  # for each token of the answer, whether the draft has it
+    repeats: list  # likewise, whether a lookup has it
     num_prompt_tokens: int
     remaining: int
     backlog: int
@@ -104,21 +115,27 @@ class Simulation:
     agreement: float = 0.72
     head: DraftCost | None = None  # which reads no prompts. Otherwise the draft is a model.
     seed: int = 0
+    repeats: float = 0  # the share of the tokens that lie in passages which a lookup finds
 
     def __post_init__(self):
         self.rng, self.speed = random.Random(self.seed), 0.0
         self.cost = self.head or DraftCost(self.machine.share)
-        self.seen, self.read, self.lengths = set(), 0, []
+        self.seen, self.read, self.lengths, self.sizes = set(), 0, [], []
         self.workspace = SimpleNamespace(num_captures=0)
         self.cache = self.cache_of("target")
-        self.proposer = SimpleNamespace(backlog=lambda row: row.backlog, caches=[self.cache_of("draft")])
+        self.proposer = SimpleNamespace(
+            backlog=lambda row: row.backlog,
+            caches=[self.cache_of("draft")],
+            offers=lambda rows: [self.offer(row) for row in rows],
+            take=lambda offers: setattr(self, "taken", offers),
+        )
         self.caches = []
 
     def cache_of(self, model):
         return SimpleNamespace(
             packs_tightly=not self.machine.aligned and model not in self.machine.graphed,
             num_shared_tokens=0,
-            num_cached=lambda row: row.cached,
+            lengths=lambda rows: [row.cached for row in rows],
             limit=lambda rows, counts: counts,
         )
 
@@ -134,10 +151,21 @@ class Simulation:
         for _ in range((rng.randint(*work.answers) if work.answers else budget) - 1):
             agrees.append(agrees[-1] if rng.random() < 0.1 else rng.random() < rate)
         prompt = work.first_prompt if work.first_prompt and not index else prompt
-        return Request(agrees, prompt, budget, 0 if self.head else prompt)
+        repeats = [False] * len(agrees)
+        for place in range(1, len(agrees)) if self.repeats else ():
+            starts = (1 - GOES_ON) * self.repeats / (1 - self.repeats)
+            repeats[place] = rng.random() < (GOES_ON if repeats[place - 1] else starts)
+        return Request(agrees, repeats, prompt, budget, 0 if self.head else prompt)
+
+    def offer(self, row):
+        """A lookup knows when it is within a passage."""
+        made = len(row.tokens) - row.num_prompt_tokens
+        within = made and row.repeats[made - 1]
+        return [GOES_ON**place for place in range(1, min(MAX_DECODE_TOKENS, row.remaining))] if within else []
 
     def tokens_per_second(self, policy, batch, work):
         """One call, with a policy or a fixed k."""
+        self.taken = None
         self.clock, self.meter = 0.0, SimpleNamespace(stats=Stats(), end_round=lambda: self.seconds)
         tally = Tally(FixedLength(policy, self.machine.device) if isinstance(policy, int) else policy)
         queue, live = [self.request(index, work) for index in range(work.requests)], []
@@ -152,19 +180,24 @@ class Simulation:
         assert all(0 <= count < row.remaining for count, row in zip(counts, rows, strict=True))
         self.speed = 0.98 * self.speed + self.rng.gauss(0, self.machine.noise / 3)
         self.seconds, self.clock = defaultdict(float), self.clock + self.machine.host
-        self.lengths.append(max(counts))
-        for step in range(max(counts) if self.cost.per_token else any(counts)):
-            going = [row for row, count in zip(rows, counts, strict=True) if count > step]
+        taken = self.taken or [False] * len(rows)
+        drafted = [0 if offer else count for count, offer in zip(counts, taken, strict=True)]
+        self.lengths.append(max(drafted))
+        self.sizes.append(len(rows) + sum(counts))
+        for step in range(max(drafted) if self.cost.per_token else any(drafted)):
+            going = [row for row, count in zip(rows, drafted, strict=True) if count > step]
             self.feed("draft", [0 if step else max(row.backlog - 1, 0) for row in going], [1] * len(going))
         self.feed("target", [len(row.tokens) - 1 - row.cached for row in rows], [n + 1 for n in counts])
 
         accepted = []
-        for row, count in zip(rows, counts, strict=True):
+        for row, count, offer in zip(rows, counts, taken, strict=True):
             made, last = len(row.tokens) - row.num_prompt_tokens, len(row.agrees) - 1
-            accepted.append(hits := [*row.agrees[made : min(made + count, last)], False].index(False))
+            right = row.repeats if offer else row.agrees
+            accepted.append(hits := [*right[made : min(made + count, last)], False].index(False))
             row.tokens += [0] * (hits + 1)
             row.cached, row.remaining = len(row.tokens) - 1, row.remaining - hits - 1
-            row.backlog = 0 if self.head else 1 + (hits == count) if count else row.backlog + 1
+            if not self.head:
+                row.backlog = 1 + (hits == count) if count and not offer else row.backlog + hits + 1
             if made + hits == last:
                 row.finish_reason = "stop" if row.remaining else "length"
         return Outcome(counts, accepted, counts, accepted)
@@ -193,16 +226,19 @@ class Simulation:
             tokens = sum(scored) + (0 if behind else sum(backlogs))
             if model in self.machine.graphed:
                 tokens = max(8, bucket(max(tokens, len(scored) * max(scored))))
-            self.forward(model, tokens, tokens, (stage,))
+            self.forward(model, tokens, tokens, (stage,), logits=len(scored) * max(scored))
 
     def chunks(self, tokens, on_gpu=2048):
         most = 512 if self.machine.device == "cpu" else on_gpu
         return [min(most, tokens - start) for start in range(0, tokens, most)]
 
-    def forward(self, model, tokens, graph, *stages):
+    def forward(self, model, tokens, graph, *stages, logits=0):
         """The clock gets its true cost. The stages get it with noise, and with what its first use adds."""
         machine, replays = self.machine, graph is not None and model in self.machine.graphed
-        true = max(getattr(machine, model)(tokens), 0 if replays else machine.eager)
+        true = getattr(machine, model)(tokens)
+        if logits > tokens:
+            true += LOGITS * (getattr(machine, model)(logits) - true)
+        true = max(true, 0 if replays else machine.eager)
         size = model, replays, graph if replays else power_of_two(tokens)
         once = (machine.capture if replays else machine.compilation) * (size not in self.seen)
         self.workspace.num_captures += replays and size not in self.seen

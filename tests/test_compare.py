@@ -7,7 +7,7 @@ import torch
 
 import batchspec
 from batchspec.compare import Mismatch, compare, first_difference, match, plain_generate
-from batchspec.jobs.tokens import Spelling
+from batchspec.spelling import Spelling
 from batchspec.tools.ranking import Ranking
 from examples import demo
 from tests import tiny_chat
@@ -153,3 +153,4 @@ def test_the_demo_prints_text_acceptance_and_speed(tmp_path, capsys):
     printed = capsys.readouterr().out
     for expected in (*demo.PROMPTS, "acceptance", "tok/s", "exact match    100.0%"):
         assert expected in printed
+    assert re.findall(r"(\d) prompts, batch size (\d)", printed) == [("1", "1"), ("4", "4")]

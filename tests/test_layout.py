@@ -28,7 +28,7 @@ LAYERS = [
     ("model",),
     ("cache", "exact"),
     ("progress",),
-    ("hf_private", "messages", "errors", "stats", "signals"),
+    ("hf_private", "messages", "errors", "stats", "signals", "spelling"),
 ]
 DEPTHS = {part: i for i, layer in enumerate(LAYERS) for part in layer}
 BENCHMARK_TESTS = ("tests.test_bench", "tests.test_gpu_check", "tests.kernels.test_microbenchmark")

@@ -88,17 +88,20 @@ def _compare(args: Namespace) -> int:
     for row in rows:
         if row.error:
             raise JobError(row.located_error)
-    drafts = dict.fromkeys([None, *(args.draft or ())])
+    drafts = list(dict.fromkeys([None, *(args.draft or ())]))
     models.find(job.target, drafts, job.options)
 
-    from .tools.ranking import Ranking
+    from .tools.ranking import Ranking, drafts_without_a_model
 
     try:
         ranking = Ranking(args.max_new_tokens, args.repeats, args.temperature)
-        for draft in drafts:
+        while drafts:
+            draft = drafts.pop(0)
             print(f"measuring {draft or 'generate, and no draft'} ...", file=sys.stderr)
             answerer = replace(job, draft=draft).load()
             ranking.add(draft, answerer.decoder, map(answerer.prompt, rows))
+            if draft is None and not drafts:
+                drafts += drafts_without_a_model(answerer.decoder)
             del answerer
             gc.collect()  # so that only one target is in memory
     except (ValueError, TypeError) as error:

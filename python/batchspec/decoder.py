@@ -42,8 +42,8 @@ class Decoder:
 
     Args:
         target: a transformers causal language model, which may be wrapped by PEFT.
-        draft: a smaller model with the same token ids, what `load_draft` returns, "mtp", "ngram", a
-            `Drafter`, or None for plain decoding.
+        draft: a smaller model, what `load_draft` returns, "mtp", "ngram", "self" for the target's own int4
+            copy, a `Drafter`, or None for plain decoding.
         tokenizer: needed for text prompts, text results and stop strings. Images need the model's processor.
         schedule: "exspec" refills a finished row's place at once; "eqspec" runs fixed batches.
         layout: "ragged", "aligned", or "auto" for the first where the model supports it.
@@ -56,8 +56,9 @@ class Decoder:
         sort_by_length: start the longest prompts first. The order of results stays the same.
         kv_budget: the bytes of KV cache, past which prompts queue. The default is a share of free memory.
         cuda_graphs: replay decode rounds from CUDA graphs. "auto" does so wherever it can.
-        draft_quantization: "int8" runs a model or head from a private int8 copy, as "auto" does on a CPU.
+        draft_quantization: "int8" or "int4" runs a model or head from such a copy. On a CPU "auto" is int8.
         prefix_sharing: feed the text that prompts have in common only once.
+        draft_tokenizer: that of a draft model whose token ids are not the target's.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Decoder:
         cuda_graphs: bool | str = "auto",
         draft_quantization: str | None = "auto",
         prefix_sharing: bool = True,
+        draft_tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
         self._options = Options(
             *(schedule, layout, batch_size, window, num_draft_tokens),
@@ -88,7 +90,7 @@ class Decoder:
             prefix_sharing=prefix_sharing,
         )
         given, tokenizer = tokenizer, loading.text_tokenizer(tokenizer)
-        self._parts = Assembly(target, draft, tokenizer, self._options)
+        self._parts = Assembly(target, draft, tokenizer, self._options, draft_tokenizer)
         if isinstance(given, ProcessorMixin):
             self._parts.processor = lambda: given
         self._tokenizer = tokenizer
@@ -118,7 +120,7 @@ class Decoder:
         keywords, such as `quantization_config`, `device_map` and `subfolder`. A draft gets those that say
         how to reach the Hub, `dtype`, `trust_remote_code` and `attn_implementation`.
         """
-        tokenizer = options.pop("tokenizer", None)
+        tokenizer, draft_tokenizer = options.pop("tokenizer", None), options.pop("draft_tokenizer", None)
         keywords = loading.take_keywords(options, asdict(Options()))
         options = asdict(Options(**options))  # a bad option should not cost a download
         keywords |= {
@@ -130,8 +132,9 @@ class Decoder:
             "attn_implementation": attn_implementation,
             "experts_implementation": experts_implementation,
         }
-        model, draft, tokenizer = loading.load_pair(target, draft, tokenizer, dtype, device, keywords)
-        decoder = cls(model, draft, tokenizer, **options)
+        model, loaded, tokenizer = loading.load_pair(target, draft, tokenizer, dtype, device, keywords)
+        draft_tokenizer = draft_tokenizer or loading.load_draft_tokenizer(draft, loaded, keywords)
+        decoder = cls(model, loaded, tokenizer, **options, draft_tokenizer=draft_tokenizer)
         if not isinstance(tokenizer, ProcessorMixin):  # text needs neither Pillow nor torchvision
             decoder._parts.processor = functools.cache(lambda: loading.load_processor(target, keywords))
         return decoder

@@ -1,4 +1,4 @@
-"""Loading by name, and telling whether two models speak the same tokens."""
+"""Loading models and tokenizers by name."""
 
 import contextlib
 import copy
@@ -87,12 +87,12 @@ def load_pair(
         dtype = older_name
     _placement(dtype, device, keywords)
     _auto_class(*_base_of(target, keywords) or (target, keywords))
-    if is_name(draft) and draft not in ("ngram", "mtp"):
+    if is_name(draft) and draft not in ("ngram", "self", "mtp"):
         stored = _read_json(draft, "config.json", _only(_ACCESS, keywords)) or {}
         _refuse_encoder_decoder(draft, stored.get("is_encoder_decoder"))
     tokenizer = tokenizer or load_tokenizer(target, **keywords)
     model = load_model(target, dtype, device, **keywords)
-    if is_name(draft) and draft != "ngram":
+    if is_name(draft) and draft not in ("ngram", "self"):
         shared = (*_SHARED, *_HUB) if draft == "mtp" else _SHARED  # which lies in the target's own files
         draft = _load_draft(os.fspath(draft), model, dtype, _only(shared, keywords))
     return model, draft, tokenizer
@@ -279,23 +279,19 @@ def _load_draft(
     return load_model(name, dtype, target.device, **keywords)
 
 
-def tokenizer_difference(
-    target: PreTrainedModel, draft: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
-) -> str | None:
-    """A plain sign that the draft's token ids mean something else, from files that are already on disk."""
-    ours = _local_tokenizer(target) if tokenizer is None else tokenizer
-    if ours is not None and (theirs := _local_tokenizer(draft)) is not None:
-        first, second = ours.get_vocab(), theirs.get_vocab()
-        shared = sum(second.get(token) == id_ for token, id_ in first.items())
-        differ = shared < 0.9 * min(len(first), len(second))
-        return f"the tokenizers differ, and give only {shared} tokens the same id" if differ else None
-    sizes = [model.get_input_embeddings().weight.shape[0] for model in (target, draft)]
-    if min(sizes) < 0.8 * max(sizes):  # more than padding or added tokens explain
-        return f"the tokenizers seem to differ, with vocabularies of {sizes[0]} and {sizes[1]}"
+def load_draft_tokenizer(name: object, draft: object, keywords: Keywords) -> PreTrainedTokenizerBase | None:
+    """The tokenizer of a draft model that was loaded by name, if it has one."""
+    shared = _only(_SHARED, keywords)
+    if not isinstance(name, str | os.PathLike) or not isinstance(draft, PreTrainedModel):
+        return None
+    if _read_json(os.fspath(name), "tokenizer_config.json", shared) is None:
+        return None
+    with contextlib.suppress(OSError, ValueError, ImportError):  # the draft then has the target's tokens
+        return _unless_empty(load_tokenizer(os.fspath(name), **shared))
     return None
 
 
-def _local_tokenizer(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
+def local_tokenizer(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
     """The tokenizer that came with a model, if it is on disk."""
     if not model.name_or_path:
         return None
@@ -303,7 +299,11 @@ def _local_tokenizer(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
         tokenizer = AutoTokenizer.from_pretrained(
             model.name_or_path, local_files_only=True, trust_remote_code=False
         )
-    except Exception:  # this only serves a warning, and a model need not come with a tokenizer
+    except Exception:  # a model need not come with a tokenizer
         return None
-    # Without its files, a tokenizer may load with its special tokens alone.
+    return _unless_empty(tokenizer)
+
+
+def _unless_empty(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase | None:
+    """The tokenizer, unless it has only its special tokens, as one may that loaded without its files."""
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None

@@ -29,7 +29,7 @@ class Options:
             "backend": ("auto", *FAMILIES),
             **dict.fromkeys(("exact", "compile", "sort_by_length", "prefix_sharing"), (False, True)),
             "cuda_graphs": ("auto", False, True),
-            "draft_quantization": ("auto", "int8", None),
+            "draft_quantization": ("auto", "int8", "int4", None),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
@@ -45,7 +45,8 @@ class Options:
                 raise ValueError('window belongs to schedule="exspec"')
         if self.layout == "aligned" and (self.exact or self.compile):
             raise ValueError("exact=True and compile=True need the ragged layout")
-        if self.draft_quantization == "int8" and self.cuda_graphs is True:
-            raise ValueError('draft_quantization="int8" needs a CPU, and cuda_graphs=True a GPU')
+        if self.draft_quantization not in ("auto", None) and self.cuda_graphs is True:
+            asked = f'draft_quantization="{self.draft_quantization}"'
+            raise ValueError(f"{asked} needs a CPU, and cuda_graphs=True a GPU")
         if self.exact and self.backend == "reference":
             raise ValueError("exact=True needs a native backend")

@@ -2,52 +2,18 @@
 
 import copy
 import random
-import warnings
 
 import pytest
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from transformers import PreTrainedTokenizerFast
 
-from batchspec import Decoder, Drafter
-from batchspec.drafters.ngram import NgramDrafter
-from batchspec.sampling.sequence import Sequence
-from tests.decoding.models import TEXT_VOCAB, VOCAB, draft, oracle, target, tokenizer, tokens
+from batchspec import Drafter
+from tests.decoding.models import VOCAB, draft, oracle, target
 from tests.decoding.support import PROMPTS, Scripted, answers, assert_stock, every_layout, every_mode, make
 
 
 class Calling(Drafter):
     def __init__(self, propose):
         self.propose = propose
-
-
-@every_mode
-def test_prompt_lookup(mode):
-    decoder = make(drafter="ngram", **mode)
-    assert_stock(decoder, max_new_tokens=30)
-    assert 0 < decoder.stats.draft_acceptance_rate < 1
-
-
-@pytest.mark.parametrize(
-    ("text", "count", "wanted"),
-    [
-        ([1, 2, 3, 4, 5, 6, 9, 3, 8, 1, 2, 3], 3, [4, 5, 6]),  # the longest match beats a later one
-        ([1, 2, 3, 4, 1, 2, 3, 5, 1, 2, 3], 1, [5]),  # of equals, the latest
-        ([1, 2, 1, 2, 1], 5, [2, 1, 2, 1, 2]),
-        ([7, 8, 9, 7], 4, [8]),
-        ([1, 2, 3], 4, []),
-        ([0], 4, []),
-        ([1, 1, 1, 1], 0, []),
-    ],
-)
-def test_what_prompt_lookup_proposes(text, count, wanted):
-    at_once, row = Sequence(0, text, len(text), 99), Sequence(1, [], 1, 99)
-    drafter = NgramDrafter()
-    for token in text:
-        row.tokens.append(token)
-        drafter.propose([row], [1])
-    assert drafter.propose([at_once, row], [count, count]) == [wanted, wanted]
 
 
 @every_layout
@@ -128,30 +94,3 @@ def test_a_draft_is_never_run_at_k_zero():
     decoder = make(num_draft_tokens=0)
     with draft().register_forward_pre_hook(lambda *args: pytest.fail("the draft ran")):
         assert_stock(decoder)
-
-
-def test_a_warning_when_the_vocabularies_plainly_differ():
-    with pytest.warns(UserWarning, match="64 and 259"):
-        decoder = make(drafter=target(vocab_size=TEXT_VOCAB))
-    assert_stock(decoder)
-
-
-def test_loading_by_name_and_a_warning_when_the_saved_tokenizers_differ(tmp_path):
-    words = Tokenizer(WordLevel({f"w{i}": i for i in range(TEXT_VOCAB)}, "w0"))
-    saved = {
-        "target": tokenizer(),
-        "same": tokenizer(),
-        "other": PreTrainedTokenizerFast(tokenizer_object=words),
-    }
-    for name, its_tokenizer in saved.items():
-        (target if name == "target" else draft)(vocab_size=TEXT_VOCAB).save_pretrained(tmp_path / name)
-        its_tokenizer.save_pretrained(tmp_path / name)
-    with pytest.warns(UserWarning, match="tokenizers differ"):
-        Decoder.from_pretrained(tmp_path / "target", tmp_path / "other", device="cpu")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "few drafts")
-        options = {"dtype": "float64", "device": "cpu", "num_draft_tokens": 2}
-        decoder = Decoder.from_pretrained(str(tmp_path / "target"), str(tmp_path / "same"), **options)
-    wanted = oracle(decoder.target, [tokenizer()("hi")["input_ids"]], max_new_tokens=6)
-    assert tokens(decoder.generate(["hi"], max_new_tokens=6)) == wanted
-    assert decoder.target.dtype == torch.float64 and decoder.stats.num_draft_tokens

@@ -6,8 +6,8 @@ import pytest
 from batchspec.jobs.formats.openai import RESULTS
 from batchspec.jobs.records import Answer, InputRow
 from batchspec.jobs.rows import Reader
-from batchspec.jobs.tokens import Spelling
 from batchspec.messages import Result
+from batchspec.spelling import Spelling
 from tests.jobs.conftest import write_rows
 from tests.requests import words
 

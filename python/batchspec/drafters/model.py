@@ -1,6 +1,7 @@
 """Drafts from a small model that keeps its KV cache across rounds."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ class ModelDraft:
         draft = self.source.prepare()
         share = draft.model.module.num_parameters() / self.target.num_parameters()
         if draft.model.layers:
-            share /= self.target.dtype.itemsize
+            share *= (0.6 if self.source.options.quantization == "int4" else 1) / self.target.dtype.itemsize
         if self.target.device.type != "cpu" and draft.why_not_graphs:
             # Launching its kernels then takes longer than reading its weights.
             share = max(share, len(list(draft.model.module.modules())) / len(list(self.target.modules())))
@@ -46,8 +47,15 @@ class ModelDraft:
         return proposer if image_token(self.target) is None else ViewProposer(proposer, draft.see)
 
 
+class Guesser(Protocol):
+    """Chooses a draft's tokens, as `Sampler` does."""
+
+    def foregone(self, rows: list[Sequence], ahead: int) -> list[int] | None: ...
+    def guess(self, rows: list[Sequence], ahead: int, size: int) -> Step: ...
+
+
 class ModelProposer(Proposer):
-    def __init__(self, runner: Runner, sampler: Sampler, target_vocab_size: int) -> None:
+    def __init__(self, runner: Runner, sampler: Guesser, target_vocab_size: int) -> None:
         self.caches = (runner.cache,)
         self._cache, self._runner, self._sampler = runner.cache, runner, sampler
         self._vocab_size = target_vocab_size

@@ -1,9 +1,9 @@
 """What the loop asks of every kind of draft."""
 
+from collections import abc
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from batchspec.cache.base import KVCache
 from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch
 from batchspec.cache.meter import Meter
 from batchspec.cache.row import Row
@@ -17,14 +17,36 @@ from batchspec.sampling.sequence import Sequence
 
 class DraftCost(NamedTuple):
     share: float = 0.0  # a first guess at one draft forward's time over the target's
-    max_tokens: int = MAX_DECODE_TOKENS - 1  # that it can propose for a row in a round
+    max_tokens: int = MAX_DECODE_TOKENS - 1  # that it can draft for a row in a round, apart from offers
     per_token: bool = True  # one forward for each token; False if any k costs the same
+
+
+class Budgeted(Protocol):
+    """What an engine asks of a draft's cache. `KVCache` says what each member means."""
+
+    @property
+    def token_bytes(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def packs_tightly(self) -> bool: ...
+    def bytes_needed(self, rows: abc.Sequence[Row]) -> int: ...
+    def bytes_taken(self, rows: abc.Sequence[Row]) -> int: ...
+    def reserve(self, rows: abc.Sequence[Row], spare_tokens: int = 0) -> None: ...
+    def release(self, row: Row) -> None: ...
 
 
 class Proposer:
     """Proposes tokens for one engine, and can never change the output. This one proposes nothing."""
 
-    caches: tuple[KVCache, ...] = ()  # the engine budgets and reserves them, and releases rows from them
+    caches: tuple[Budgeted, ...] = ()
+
+    def offers(self, rows: list[Sequence]) -> list[list[float]]:
+        """For each token that it has at hand for a row, at no cost, the chance that it would be accepted."""
+        return [[] for _ in rows]
+
+    def take(self, offers: list[bool]) -> None:
+        """Learns for which rows the next `propose` is to give the tokens of its last offers."""
 
     def propose(self, rows: list[Sequence], counts: list[int]) -> Draft:
         """Up to `counts[i]` next tokens of each row. At least one count is above zero."""

@@ -1,6 +1,6 @@
 """The public protocol for drafts, and its adapter to the loop."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Protocol, runtime_checkable
@@ -38,11 +38,11 @@ class Drafter(Protocol):
 
 @dataclass
 class DrafterSource:
-    make: Callable[[], Drafter]  # for each engine
+    drafter: Drafter
     cost = DraftCost(per_token=False)
 
     def open(self, *parts: object, **named: object) -> Proposer:
-        return DrafterProposer(self.make())
+        return DrafterProposer(self.drafter)
 
 
 class DrafterProposer(Proposer):

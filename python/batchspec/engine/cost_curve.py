@@ -1,16 +1,22 @@
 """What a forward costs by its tokens, learnt from the few noisy timings that decoding gives."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from batchspec.cache.base import KVCache
 
 Array = NDArray[np.float64]
 LOGITS = 0.15  # of a token's cost. A prompt's tokens need none, and padding that is packed away only those.
 
 # Costs are held as logarithms, so every spread below is relative: 0.1 is about a tenth.
-_SIZES = 2 ** (np.arange(52) / 3)  # the tokens at which a curve is held
+# A curve is held at each size at which one more token can begin a kernel's tile, and then at a few.
+_SIZES = np.append(np.arange(1, 49), 48 * 2 ** (np.arange(1, 35) / 3))
+_TILES = (1, 1, 1, 1, 4, 4, 8, 16)  # the tokens that a kernel may work on at once, each as often as is likely
 _LOG_SIZES = np.log(_SIZES)
+_BETWEEN = np.sqrt(_SIZES[1:] * _SIZES[:-1])
 _OCTAVES_APART = np.abs(np.log2(_SIZES[:, None] / _SIZES))
 _NOISE = 0.1  # of one timing
 _MEMORY = 500  # rounds in which what was learnt of a curve's shape fades
@@ -22,10 +28,16 @@ def bend(device_type: str) -> tuple[int, int]:
     return (5, 100) if device_type == "cpu" else (64, 512)
 
 
+def padding_of(cache: KVCache) -> float:
+    """The share of a verification in which all rows are as long as the longest: its logits, or all of it."""
+    return LOGITS if cache.packs_tightly else 1
+
+
 class CostCurve:
     """A Kalman filter over the logarithm of the cost at each size.
 
     Sizes are correlated: one timing tells of its neighbours, and two far apart tell where the curve bends.
+    A step at the edge of one tile tells of the other edges.
     A change in the machine's speed moves all sizes alike, and so changes no comparison between them.
 
     Args:
@@ -40,7 +52,7 @@ class CostCurve:
         self._shapes, self._local = shapes, local + level**2
         self._start([])
         self._ageing = (self._covariance - level**2) / _MEMORY + drift**2
-        self._used: set[int] = set()
+        self._used: set[int] = set()  # the sizes that have run, in thirds of an octave
         self._early: list[tuple[float, float]] = []
         self.num_timings = 0
         self.is_warm = False  # some size has run twice, so not every timing is a compilation's
@@ -51,9 +63,11 @@ class CostCurve:
 
         One is expected to give way to the other between `low` and `high` tokens.
         """
-        shapes = [np.log(at**p + _SIZES**p) / p for at in np.geomspace(low, high, 16) for p in (1.7, 2.5, 4)]
-        steps = rough**2 * np.exp(-_OCTAVES_APART)  # a kernel's tiles, a graph's padding
-        return cls(np.array(shapes), steps, 20, 0.03)
+        tiles = np.array(_TILES)[:, None]
+        worked = np.where(_SIZES <= 48, np.ceil(_SIZES / tiles) * tiles, _SIZES + tiles / 2)
+        worked = np.where(tiles > _SIZES, _SIZES, worked)  # fewer than a tile have a kernel of their own
+        shapes = [np.log(at**p + worked**p) / p for at in np.geomspace(low, high, 16) for p in (1.7, 2.5, 4)]
+        return cls(np.vstack(shapes), rough**2 * np.exp(-_OCTAVES_APART), 20, 0.03)
 
     @classmethod
     def of_share(cls, guess: float) -> "CostCurve":
@@ -64,13 +78,13 @@ class CostCurve:
     def __call__(self, tokens: ArrayLike) -> Array:
         return np.exp(np.interp(np.log(tokens), _LOG_SIZES, self._mean))
 
-    def spread(self, tokens: ArrayLike, over: float | None = None) -> Array:
-        """How uncertain the costs of these sizes are, alone or as multiples of the cost of `over` tokens."""
-        a, covariance = _nearest(tokens), self._covariance
-        variance = covariance[a, a]
+    def shifted(self, deviations: float, over: float | None = None) -> Callable[[ArrayLike], Array]:
+        """The curve moved by its uncertainty: that of each cost, or of its ratio to that of `over` tokens."""
+        variance = self._covariance.diagonal()
         if over:
-            variance = variance + covariance[b := _nearest(over), b] - 2 * covariance[a, b]
-        return np.sqrt(np.maximum(variance, 0))
+            variance = variance + variance[at := _nearest(over)] - 2 * self._covariance[at]
+        costs = np.maximum.accumulate(np.exp(self._mean + deviations * np.sqrt(np.maximum(variance, 0))))
+        return lambda tokens: np.asarray(np.interp(tokens, _SIZES, costs))
 
     def age(self) -> None:
         """Grows less certain by what a round may have changed."""
@@ -78,11 +92,11 @@ class CostCurve:
 
     def add(self, tokens: float, cost: float) -> None:
         """Learns from a timing. It distrusts slow ones: stalls make those, and nothing makes quick ones."""
-        at = int(_nearest(tokens))
-        if at in self._used:
+        at, size = int(_nearest(tokens)), round(3 * math.log2(tokens))
+        if size in self._used:
             self.is_warm = True
         else:
-            self._used.add(at)
+            self._used.add(size)
             if math.log(cost / self(tokens)) > 1.5 * math.sqrt(self._variance(at)):
                 return
         self.num_timings += 1
@@ -129,4 +143,4 @@ class CostCurve:
 
 
 def _nearest(tokens: ArrayLike) -> NDArray[np.intp]:
-    return np.minimum(np.rint(3 * np.log2(tokens)).astype(np.intp), len(_SIZES) - 1)
+    return np.asarray(_BETWEEN.searchsorted(tokens))

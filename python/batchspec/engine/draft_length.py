@@ -1,21 +1,28 @@
-"""How many tokens to draft. The policy is pure: it is told the seconds and never reads a clock."""
+"""How many tokens each row drafts. The policy is pure: it is told the seconds and never reads a clock."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from batchspec.cache.batch import MAX_DECODE_TOKENS
 from batchspec.drafters.proposer import DraftCost
+from batchspec.engine.allocation import Counts, Flags, Prices, allocate
 from batchspec.engine.cost_curve import LOGITS, Array, CostCurve, bend
 
 _ACCEPTANCE = 0.7  # until it is measured
+_USELESS, _HOPELESS = 0.04, 4  # the odds that a draft is never right: at first, and when it is given up
 _ANSWER = 256  # tokens before an EOS, until that is measured
 _HOPE = 0.5  # standard deviations by which an uncertain cost is taken to be lower
-_PROBE_SHARE = 0.01  # of the time, spent on drafts that are not expected to pay
+_PROBE_SHARE = 0.005  # of the time, spent on drafts that are not expected to pay
+_STAKE = 0.015  # of the rows' time, which may be risked on a draft without a trial
+_TRIALS, _TRIAL_TOKENS = 3, 4  # the most rounds in which one row drafts for all, and its most tokens
 _CAUGHT_UP = 2  # tokens by which a proposer trails a row that it drafted for last round, at most
 _STRAGGLING = 0.15  # the spread of the rounds that rows of one length take, if nearly all tokens are drafted
+_PLACES = np.arange(1, MAX_DECODE_TOKENS)
 
 
 @dataclass
@@ -36,6 +43,12 @@ class RowState(NamedTuple):
     remaining: int  # tokens of its budget
     backlog: int  # tokens that the proposer must read before it can draft for this row
     acceptance: Ratio  # of the draft tokens whose predecessors were all accepted
+    offer: Sequence[float] = ()  # for each token that a lookup has at hand, the chance that it is accepted
+
+
+class Plan(NamedTuple):
+    counts: list[int]
+    looked_up: list[bool]  # whether a row's tokens are those of its offer
 
 
 class Times(NamedTuple):
@@ -48,21 +61,34 @@ class Times(NamedTuple):
 
 class Round(NamedTuple):
     rows: list[RowState]
-    asked: list[int]
+    asked: list[int]  # these three leave out the offers that were taken
     proposed: list[int]
     accepted: list[int]
+    found: int  # the accepted tokens of those offers
+    verified: list[int]  # each row's whole draft
+    padding: float  # the share of the target's forward in which all rows are as long as the longest
     stopped: int  # rows that ended within their budget
     prompt_tokens: int
-    verified_tokens: int
     target: Times
     draft: Times
     captured: bool  # a graph was made, so the times say nothing of later rounds
 
 
-class DraftLength:
-    """Picks the k that is expected to give the most tokens a second. It learns across a decoder's calls.
+class _Rows(NamedTuple):
+    """A round's rows, by column."""
 
-    Until the target has been timed, it drafts only where that would pay on the slowest device of its kind.
+    remaining: Counts
+    backlogs: Counts
+    rates: Array  # of acceptance
+    ahead: Array  # the tokens to expect
+
+
+class DraftLength:
+    """Picks the counts that are expected to give the most tokens a second. It learns across calls.
+
+    It first decides for which rows the draft may read its backlog, which has to be repaid in later rounds.
+    Then it allocates this round's tokens. Until the target has been timed, it drafts only where that would pay
+    on the slowest device of its kind.
     """
 
     def __init__(self, cost: DraftCost, device_type: str) -> None:
@@ -75,53 +101,80 @@ class DraftLength:
         # A GPU may read backlogs outside a graph, where launches take as long as thousands of tokens.
         self._reading = CostCurve.of_seconds(*(low, high) if self._on_cpu else (low, 16 * high, 0.5))
         self._acceptance = Ratio(12 * _ACCEPTANCE, 12)
-        self._filled = Ratio()  # a lookup often proposes fewer tokens than it was asked for
+        self._useless = _USELESS
+        self._filled = Ratio()  # a draft may propose fewer tokens than it was asked for
+        self._found = Ratio()  # the tokens that came from offers, out of all
         self._stops = Ratio()  # out of tokens
-        self._rounds = self._last_trial = 0
+        self._rounds = self._last_drafted = self._trials = 0
+        self._last_size = 1  # the tokens of the last verification
         self._credit = 0.0  # seconds that probes may still take
         self._probing = self._follow_up = False
         self._lock = threading.Lock()
 
-    def choose(self, rows: list[RowState], refills: bool) -> list[int]:
+    def choose(self, states: list[RowState], refills: bool, padding: float) -> Plan:
+        """The next round's plan. `refills` says that new rows take the place of those that end."""
         with self._lock:
             # One timing may be a stall, and a backlog that was read in vain is lost.
             measured = self.target.is_warm or self._rounds >= 16
-            counts = self._best(rows, refills, self.target if measured else self._slowest)
-            self._probing = not any(counts)
-            return self._probe(rows) if self._probing and measured else counts
+            target, rows = self.target if measured else self._slowest, self._columns(states)
+            ready, trial = self._catch_up(rows, refills, padding, target)
+            offered = np.zeros((len(states), len(_PLACES)))
+            for chances, state in zip(offered, states, strict=True):
+                chances[: len(state.offer)] = state.offer
+            most = np.minimum(rows.remaining - 1, self._cost.max_tokens) * ready
+            drafted = rows.rates[:, None] ** _PLACES * (most[:, None] >= _PLACES)
+            prices = self._prices(max(1, int(ready.sum())), padding, target)
+            worth = np.ones(len(states))
+            if len(states) > 1 and not refills:
+                worth = _worth(rows.ahead, np.maximum(offered[:, 0], drafted[:, 0]), target)
+            _, counts, looked_up = allocate(offered, drafted, worth, prices)
+            self._probing = not counts[~looked_up].any() and not trial.any()
+            if self._probing and measured and self._cost.max_tokens:
+                trial = self._probe(rows, counts, padding)
+            return Plan(np.where(trial, trial, counts).tolist(), (looked_up & (trial == 0)).tolist())
 
     def observe(self, done: Round) -> None:
         with self._lock:
             self._rounds += 1
             for curve in (self.target, self._step, self._reading):
                 curve.age()
-            gained = len(done.rows) + sum(done.accepted)
+            gained = len(done.rows) + sum(done.accepted) + done.found
             self._stops.add(done.stopped, gained, 0.9998**gained)
+            self._found.add(done.found, gained, 0.998**gained)
             if not done.prompt_tokens:
                 self._filled.add(sum(done.proposed), sum(done.asked))
             if not done.captured:
-                self._observe_costs(done)
+                self._observe_target(done)
+                self._observe_draft(done)
             self._follow_up = False
             if any(done.proposed):
                 self._observe_acceptance(done)
 
-    def _observe_costs(self, done: Round) -> None:
-        target, draft, prompt = done.target, done.draft, (1 - LOGITS) * done.prompt_tokens
-        if target.joined:
-            self.target.add(done.verified_tokens + prompt, target.prefill + target.decode)
-        else:
-            self.target.add(done.verified_tokens, target.decode)
-            if self._on_cpu and target.prefill and prompt > 32:  # on a GPU it may be timing the launches
-                self.target.add(prompt, target.prefill)
+    def _observe_target(self, done: Round) -> None:
+        times, size, prompt = done.target, len(done.rows), (1 - LOGITS) * done.prompt_tokens
+        drafted, width = sum(done.verified), max(done.verified)
+        tokens = self._last_size = size * (1 + width) if done.padding == 1 else size + drafted
+        if times.joined and prompt:
+            self.target.add(tokens + prompt, times.prefill + times.decode)
+            return
+        padded = Prices(self.target, done.padding).verify(size, drafted, width) / self.target(tokens)
+        self.target.add(tokens, times.decode / float(padded))
+        if self._on_cpu and times.prefill and prompt > 32:  # on a GPU it may be timing the launches
+            self.target.add(prompt, times.prefill)
+
+    def _observe_draft(self, done: Round) -> None:
+        draft = done.draft
         if self._probing:
             spent = (draft.prefill + draft.decode) * any(done.asked)
-            self._credit += _PROBE_SHARE * (target.prefill + target.decode) - spent
+            self._credit += _PROBE_SHARE * (done.target.prefill + done.target.decode) - spent
         backlogs = [row.backlog for row, count in zip(done.rows, done.proposed, strict=True) if count]
         if draft.prefill and any(backlogs):
             self._reading.add(sum(backlogs), draft.prefill)
-        steps = (max(done.proposed) if self._cost.per_token else 1) - bool(draft.joined and draft.prefill)
-        if backlogs and steps and draft.decode and self.target.is_warm:
-            self._step.add(len(backlogs), draft.decode / steps / float(self.target(len(backlogs))))
+        first = int(bool(draft.joined and draft.prefill))  # the first step that was timed by itself
+        counts = [count if self._cost.per_token else min(count, 1) for count in done.proposed]
+        if (steps := max(counts) - first) > 0 and draft.decode and self.target.is_warm:
+            members = sum(max(count - first, 0) for count in counts) / steps
+            self._step.add(members, draft.decode / steps / float(self.target(members)))
 
     def _observe_acceptance(self, done: Round) -> None:
         trials = [min(hits + 1, count) for hits, count in zip(done.accepted, done.proposed, strict=True)]
@@ -129,71 +182,125 @@ class DraftLength:
             row.acceptance.add(hits, count)
         # Old evidence fades while nothing is drafted, until a few hits can outweigh it.
         floor = min(0.97, 3 / self._acceptance.trials)
-        fade = max(0.97 ** (self._rounds - self._last_trial), floor)
+        fade = max(0.97 ** (self._rounds - self._last_drafted), floor)
         self._acceptance.add(sum(done.accepted), sum(trials), fade)
-        self._last_trial = self._rounds
-        self._follow_up = self._probing and any(done.accepted) and self._rate() < _ACCEPTANCE - 0.1
+        self._last_drafted = self._rounds
+        # A useful draft misses about one token in three.
+        self._useless = 0 if any(done.accepted) else min(self._useless * 3 ** min(sum(trials), 9), 100)
+        surprise = self._probing and any(done.accepted) and self._rate() < _ACCEPTANCE - 0.1
+        self._follow_up = surprise or 0 < self._useless < _HOPELESS
 
     def _rate(self) -> float:
-        return self._acceptance.hits / self._acceptance.trials
+        return self._acceptance.hits / self._acceptance.trials / (1 + self._useless)
 
-    def _best(self, rows: list[RowState], refills: bool, target: CostCurve) -> list[int]:
-        """Each row's count. Rows that are caught up draft, and so do those for which catching up pays."""
-        remaining, backlogs = np.array([row[:2] for row in rows]).T
-        ahead = np.minimum(remaining, 1 / self._stops.estimate(1 / _ANSWER, _ANSWER / 2))  # tokens to expect
-        order = np.argsort(backlogs * (backlogs > _CAUGHT_UP) / ahead)
-        behind = order[(least := int((backlogs <= _CAUGHT_UP).sum())) :]
-        plain, seconds = self._forecast([rows[i] for i in order], ahead[order], least, refills, target)
-        # A row must repay its backlog from its own part of the saving, as if the draft's steps were not
-        # running anyway. Otherwise each new row would look cheap, though no draft at all were quicker.
-        saved = (plain - seconds.min(1))[1:] * (ahead[behind] - 1).cumsum()
-        more = np.append(0, saved - self._reading_seconds(backlogs[behind].cumsum(), target)).argmax()
-        counts = np.zeros_like(remaining)
-        counts[order[: least + more]] = seconds[more].argmin()
-        return list(np.minimum(counts, remaining - 1).tolist())
+    def _columns(self, states: list[RowState]) -> _Rows:
+        remaining, backlogs = np.array([state[:2] for state in states]).T
+        overall = self._rate()
+        rates = np.array([state.acceptance.estimate(overall, 24) for state in states])
+        ahead = np.minimum(remaining, 1 / self._stops.estimate(1 / _ANSWER, _ANSWER / 2))
+        return _Rows(remaining, backlogs, rates, ahead)
 
-    def _forecast(
-        self, rows: list[RowState], ahead: Array, least: int, refills: bool, target: CostCurve
-    ) -> tuple[float, Array]:
-        """Seconds a token: with no draft, and at `[m - least, k]` if the first m rows draft k tokens each."""
-        size, overall = len(rows), self._rate()
-        remaining, rates = np.array([(row.remaining, row.acceptance.estimate(overall, 24)) for row in rows]).T
-        k = np.arange(min(self._cost.max_tokens + 1, remaining.max()))
-        drafted = (remaining[:, None] > k) * (k > 0) * self._filled.estimate(1.0, 1)  # [rows, k]
-        hits = (drafted * rates[:, None] ** k).cumsum(1)
-        fed, gained = (size + np.vstack([0 * k, n]).cumsum(0)[least:] for n in (drafted.cumsum(1), hits))
+    def _prices(self, members: int, padding: float, target: CostCurve) -> Prices:
+        """The prices with some hope for uncertain sizes, since one that is never tried is never measured."""
+        step, full = self._step([1, members]) * target([1, members])
+        member = max(full - step, 0) / max(members - 1, 1)
+        forward = target.shifted(-_HOPE if target is self.target else 0, self._last_size)
+        filled = self._filled.estimate(1.0, 1)
+        return Prices(forward, padding, min(step, full), member, self._cost.per_token, filled)
+
+    def _catch_up(
+        self, rows: _Rows, refills: bool, padding: float, target: CostCurve
+    ) -> tuple[Flags, Counts]:
+        """The rows that may draft: those that are caught up, and those for which catching up pays.
+
+        Where that is a gamble, one row first drafts alone. The counts are those of such a trial.
+        """
+        ready, trial = rows.backlogs <= _CAUGHT_UP, np.zeros_like(rows.remaining)
+        if ready.all():
+            return ready, trial
+        order = np.argsort(rows.backlogs * ~ready / rows.ahead)
+        rows, least = _Rows._make(column[order] for column in rows), int(ready.sum())
+        fed, gained, rest = self._forecast(rows, least, refills, target)
+        size, widths = len(order), np.arange(fed.shape[1]) * self._filled.estimate(1.0, 1)
+        reading = self._reading_seconds(rows.backlogs[least:].cumsum(), target)
+        # The draft is no help with the tokens that a lookup would have found.
+        ahead = (rows.ahead[least:] - 1).cumsum() * (1 - self._found.estimate(0, 16))
+
+        def gains(shift: float) -> tuple[Array, Array]:
+            """The seconds saved if 0, 1, ... rows catch up, and the table of seconds for a token."""
+            verify = Prices(target.shifted(shift, size), padding).verify(size, fed, widths)
+            seconds = verify / gained + rest
+            # A row must repay its backlog from its own part of the saving, as if the draft's steps were not
+            # running anyway. Otherwise each new row would look cheap, though no draft at all were quicker.
+            return np.append(0, (seconds[0, 0] - seconds.min(1))[1:] * ahead - reading), seconds
+
+        # Hope that would have backlogs read must wait until it costs little of all the time so far.
+        saved, seconds = gains(-_HOPE * min(1, self._rounds / 200))
+        more = int(saved.argmax())
+        if more and size > 1 and (self._useless or self._trials < _TRIALS):
+            k, plain = seconds[more].argmin(), seconds[0, 0]
+            stake = reading[more - 1] + seconds[more, k] * gained[more, k] - plain * size
+            if stake > _STAKE * plain * rows.ahead.sum() and (self._useless or gains(1)[0][more] < 0):
+                # One token tells if it is ever right, two what a step costs, and more what verifying does.
+                self._trials += not self._useless
+                wanted = 1 + (rows.backlogs[0] > _CAUGHT_UP)
+                if not self._useless:
+                    wanted = min((least + more) * k, _TRIAL_TOKENS)
+                trial[order[0]] = min(wanted, self._cost.max_tokens, rows.remaining[0] - 1)
+                return np.zeros_like(ready), trial
+        ready[order[: least + more]] = True
+        return ready, trial
+
+    def _forecast(self, rows: _Rows, least: int, refills: bool, target: CostCurve) -> tuple[Array, ...]:
+        """Tables that hold at `[m - least, k]` what a round brings if the first m rows draft k tokens each.
+
+        They are its draft tokens, the tokens that it gains, and its seconds for each besides verification.
+        """
+        size, ahead = len(rows.ahead), rows.ahead
+        k = np.arange(min(self._cost.max_tokens + 1, rows.remaining.max()))
+        drafted = (rows.remaining[:, None] > k) * (k > 0) * self._filled.estimate(1.0, 1)  # [rows, k]
+        hits = (drafted * rows.rates[:, None] ** k).cumsum(1)
+        fed, accepted = (np.vstack([0 * k, n]).cumsum(0)[least:] for n in (drafted.cumsum(1), hits))
         members, steps = np.arange(least, size + 1).clip(1)[:, None], k if self._cost.per_token else k > 0
-        verify, draft = target(fed), self._step(members) * target(members) * steps
-        late = np.zeros_like(verify)
+        rest = self._step(members) * target(members) * steps / (gained := size + accepted)
         if size > 1 and not refills:
             # The batch lasts as long as its slowest row, and a round of one row costs much of a full one.
             rounds = ahead[:, None] / (1 + hits) * (1 + _STRAGGLING * np.log(size) ** 0.5 * hits / (1 + hits))
             drafting = np.maximum.accumulate(np.vstack([0 * k, rounds]))
             others = np.maximum.accumulate(np.append(ahead, 0)[::-1])[::-1, None]
             extra = np.maximum(drafting, others)[least:] / ahead.sum() - 1 / gained
-            late = extra.clip(0) * target(1) * (1 + self._step(1) * steps)
-        seconds = (verify + draft) / gained + late
-        # Hope for the best of an uncertain size, since one that is never tried is never measured. Hope that
-        # would have backlogs read must wait until it costs little of all the time so far.
-        best = seconds[-1].argmin()
-        hope = _HOPE if best else _HOPE * min(1, self._rounds / 200)
-        hoped = verify * np.exp(-hope * target.spread(fed, fed[-1, best]))
-        return seconds[0, 0], seconds + (hoped - verify) / gained
+            rest += extra.clip(0) * target(1) * (1 + self._step(1) * steps)
+        return fed, gained, rest
 
     def _reading_seconds(self, tokens: ArrayLike, target: CostCurve) -> Array:
         if self._reading.is_warm and target is self.target:
-            return self._reading(tokens) * np.exp(-_HOPE * self._reading.spread(tokens))
+            return self._reading.shifted(-_HOPE)(tokens)
         return self._step(tokens) * target(tokens)
 
-    def _probe(self, rows: list[RowState]) -> list[int]:
-        """One token for the row that is cheapest to draft for, once plain rounds have earned its cost.
+    def _probe(self, rows: _Rows, counts: Counts, padding: float) -> Counts:
+        """One token for the idle row that is cheapest to draft for, once the rounds have earned its cost.
 
-        A hit that speaks against a poor record is followed up at once, on credit, while the row is caught up.
+        A hit that speaks against a poor record, or a new draft's miss, is followed up at once, on credit.
         """
-        counts = [0] * len(rows)
-        if candidates := [i for i, row in enumerate(rows) if row.remaining > 8]:
-            i = min(candidates, key=lambda i: rows[i].backlog)
-            cost = float(self._reading_seconds(max(rows[i].backlog, 1), self.target))
-            on_credit = self._follow_up and rows[i].backlog <= _CAUGHT_UP
-            counts[i] = int(self._credit > (-3 * cost if on_credit else cost))
-        return counts
+        probe = np.zeros_like(counts)
+        if len(candidates := np.flatnonzero((rows.remaining > 8) & (counts == 0))):
+            backlog = rows.backlogs[i := candidates[rows.backlogs[candidates].argmin()]]
+            size, drafted, width = len(counts), counts.sum(), counts.max()
+            # At the edge of a tile, or as the only draft of a padded batch, one token costs as much as many.
+            verify = Prices(self.target, padding).verify(size, [drafted, drafted + 1], [width, max(width, 1)])
+            cost = self._reading_seconds(max(backlog, 1), self.target) + max(verify[1] - verify[0], 0)
+            if self._credit > (-4 * cost if self._follow_up and backlog <= _CAUGHT_UP else cost):
+                probe[i], self._credit = 1, self._credit - max(verify[1] - verify[0], 0)
+        return probe
+
+
+def _worth(ahead: Array, chances: Array, target: CostCurve) -> Array:
+    """What a draft token of each row counts for, in a batch whose rows are not replaced.
+
+    The part of a round's time that even a lone row takes is saved only by a token of the row that ends last,
+    and only as far as those that end close to it gain too. `chances` are those of the rows' first tokens.
+    """
+    last = np.exp((ahead - ahead.max()) / (1 + _STRAGGLING * ahead.max()))
+    fixed = min(1, float(target(1) / target(len(ahead))))
+    worth: Array = 1 - fixed + fixed * last / last.mean() * (last @ chances / last.sum())
+    return worth

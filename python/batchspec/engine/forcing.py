@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from batchspec.cache.base import KVCache
-from batchspec.engine.cost_curve import LOGITS, CostCurve
+from batchspec.engine.cost_curve import CostCurve, padding_of
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
 
@@ -39,5 +39,5 @@ class Forcing:
     def _speed(self, lengths: list[int], width: int, cache: KVCache) -> float:
         """Tokens a second at this width, to which all rows' logits, or their whole forward, are padded."""
         tokens = sum(min(length, width) + 1 for length in lengths)
-        padding = (len(lengths) * (width + 1) - tokens) * (LOGITS if cache.packs_tightly else 1)
+        padding = (len(lengths) * (width + 1) - tokens) * padding_of(cache)
         return tokens / float(self.cost(tokens + padding))

@@ -9,7 +9,7 @@ from batchspec import signals
 from batchspec.cache.base import KVCache
 from batchspec.cache.batch import Batch
 from batchspec.cache.meter import Meter
-from batchspec.drafters.proposer import Proposer
+from batchspec.drafters.proposer import Budgeted, Proposer
 from batchspec.engine.scoring import score_prompts
 from batchspec.model.forward.protocol import Output
 from batchspec.model.modes import decoding
@@ -51,7 +51,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.cache = self.target.cache
-        self.caches = [self.cache, *self.proposer.caches]
+        self.caches: list[Budgeted] = [self.cache, *self.proposer.caches]
 
     @decoding()
     def round(self, rows: list[Sequence], counts: list[int]) -> Outcome:

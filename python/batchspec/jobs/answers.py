@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from batchspec.messages import Request, Result
+from batchspec.spelling import Spelling
 
 from .errors import JobError
 from .records import JSONL, Answer, Chat, InputRow, Prompt, Record, RecordFormat
 from .settings import combine, derive_seed
-from .tokens import Spelling
 
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder

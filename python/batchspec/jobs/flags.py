@@ -26,7 +26,9 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, drafts: str = "store") -> argparse.ArgumentParser:
-        usage = "%(prog)s --target NAME [--draft NAME|ngram|mtp] (--input FILE | --prompt TEXT) [options]"
+        usage = (
+            "%(prog)s --target NAME [--draft NAME|ngram|self|mtp] (--input FILE | --prompt TEXT) [options]"
+        )
         added = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         _decoder_flags(added.add_argument_group("decoder"), drafts)
         _input_flags(added.add_argument_group("input"))
@@ -46,7 +48,9 @@ def parser() -> argparse.ArgumentParser:
     )
     ray.add_argument("--workers", type=_positive, metavar="N", help="default: one per GPU, or else per node")
 
-    compare = command("compare", "Measure each --draft beside no draft and transformers' generate.", "append")
+    compare = command(
+        "compare", "Measure each --draft, or else ngram and self, beside no draft and generate.", "append"
+    )
     compare.set_defaults(keep=None, output_format="jsonl")
     add = compare.add_argument_group("comparison").add_argument
     add("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
@@ -64,7 +68,12 @@ def parser() -> argparse.ArgumentParser:
 def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> None:
     add = group.add_argument
     add("--target", required=True, metavar="NAME", help="a model on the Hub, or its folder")
-    add("--draft", action=drafts, metavar="NAME|ngram|mtp", help="a smaller model or a head; default: none")
+    add(
+        "--draft",
+        action=drafts,
+        metavar="NAME|ngram|self|mtp",
+        help="a smaller model or a head; default: none",
+    )
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), help="default: the target's own")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--batch-size", type=_positive, metavar="N", help="rows per forward")
@@ -79,7 +88,7 @@ def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> Non
     add("--compile", action="store_true", default=None, help="slower to start, faster per round")
     add("--cuda-graphs", action=_SWITCH, help="default: wherever they work")
     add("--prefix-sharing", action=_SWITCH, help="feed what prompts have in common once (default: on)")
-    add("--draft-quantization", choices=("auto", "int8", "none"), help="of a draft model's weights")
+    add("--draft-quantization", choices=("auto", "int8", "int4", "none"), help="of a draft model's weights")
     add("--revision", metavar="REV", help="of the target on the Hub")
     add("--cache-dir", type=os.path.abspath, metavar="DIR", help="for downloads")
     add("--local-files-only", action="store_true", default=None, help="download no model")

@@ -12,7 +12,7 @@ from .errors import JobError, first_line
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder
 
-DRAFT_KEYWORDS = ("ngram", "mtp")
+DRAFT_KEYWORDS = ("ngram", "self", "mtp")
 _MODEL_FILES = (
     *("*config.json", "*.safetensors", "*.bin"),
     *("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "*.model", "chat_template.*"),

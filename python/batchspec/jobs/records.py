@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchspec.messages import Result
-
-from .tokens import Spelling
+from batchspec.spelling import Spelling
 
 Record = dict[str, Any]  # a JSON object
 Chat = list[dict[str, object]]

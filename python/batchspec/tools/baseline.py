@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from batchspec.jobs.tokens import Spelling
+from batchspec.spelling import Spelling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

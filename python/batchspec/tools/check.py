@@ -24,7 +24,8 @@ def report(decoder: Decoder, draft: str | None) -> str:
         lines += _describe_images(prepared, parts)
         if prepared.model.options.quantization:
             why_not_native = prepared.native if isinstance(prepared.native, str) else None
-            lines += [_line("int8", prepared.why_not_quantized), _line("native forward", why_not_native)]
+            format = "int4" if prepared.model.options.quantization == "int4" else "int8"
+            lines += [_line(format, prepared.why_not_quantized), _line("native forward", why_not_native)]
     elif draft is not None:
         lines.append(f"draft: {draft}")
     return "\n".join(lines)

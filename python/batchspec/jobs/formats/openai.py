@@ -5,9 +5,9 @@ import time
 from collections.abc import Collection, Mapping
 
 from batchspec.messages import REASONING_FIELDS, Message, Result
+from batchspec.spelling import Spelling
 
 from ..records import Answer, Record, RecordFormat, finite
-from ..tokens import Spelling
 from .jsonl import decoded, is_list_text
 from .reading import Reading
 

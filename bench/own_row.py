@@ -1,12 +1,12 @@
-"""Prompt lookup: a row's own text predicts how it goes on."""
+"""The baseline for lookups: the "ngram" of release 7460226, which reads only its own row and keeps no odds."""
 
+from batchspec import Drafter
 from batchspec.cache.row import Row
-from batchspec.drafters.protocol import Drafter
 
-_SIZES = (3, 2, 1)
+SIZES = (3, 2, 1)
 
 
-class NgramDrafter(Drafter):
+class OwnRow(Drafter):
     """Proposes what last followed the longest known suffix of a row."""
 
     def __init__(self) -> None:
@@ -23,12 +23,12 @@ class NgramDrafter(Drafter):
     def _continue(self, row: Row, count: int) -> list[int]:
         tokens, followers = row.tokens, self._followers.setdefault(row, {})
         for end in range(self._indexed.get(row, 1), len(tokens)):
-            for size in _SIZES:
+            for size in SIZES:
                 followers[tuple(tokens[max(end - size, 0) : end])] = end
         self._indexed[row] = len(tokens)
-        for size in _SIZES:
+        for size in SIZES:
             if start := followers.get(tuple(tokens[-size:])):
                 # A shorter match is weaker evidence. One that runs into the row's end repeats its period.
-                length = count if size == _SIZES[0] else min(count, size)
+                length = count if size == SIZES[0] else min(count, size)
                 return [tokens[start + i % (len(tokens) - start)] for i in range(length)]
         return []

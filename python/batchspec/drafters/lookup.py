@@ -1,0 +1,86 @@
+"""Drafts without a model: the texts of an engine's rows predict how each goes on."""
+
+from dataclasses import dataclass
+from itertools import filterfalse
+
+from batchspec.cache.batch import MAX_DECODE_TOKENS
+from batchspec.cache.pages import common_length
+from batchspec.cache.row import prefix_keys
+from batchspec.drafters.ngrams import Ngrams
+from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.sampling.draft import Draft
+from batchspec.sampling.sequence import Sequence
+
+_LEAST_CHANCE = 0.05  # of a token that is worth the time to look it up
+_MOST_SKIPS = 64  # prompts, after which a start that they all have in common is noted again
+
+
+@dataclass
+class LookupSource:
+    shared: bool
+    cost = DraftCost(max_tokens=0)  # all that it has are offers
+
+    def open(self, *parts: object, **named: object) -> Proposer:
+        return LookupProposer(self.shared)
+
+
+@dataclass
+class _Text:
+    ngrams: Ngrams
+    author: int  # the samples of a prompt are one
+    num_noted: int
+
+
+class LookupProposer(Proposer):
+    """Looks up in the prompts and answers of all rows, finished ones too, or unless `shared` in a row's own."""
+
+    def __init__(self, shared: bool) -> None:
+        self._shared = Ngrams() if shared else None
+        self._texts: dict[Sequence, _Text] = {}
+        self._offered: dict[Sequence, list[int]] = {}
+        self._last_prompt: tuple[int, ...] = ()
+        self._num_prompts = 0
+
+    def offers(self, rows: list[Sequence]) -> list[list[float]]:
+        found = self._look_up(rows, [min(MAX_DECODE_TOKENS, row.remaining) - 1 for row in rows])
+        self._offered = {row: tokens for row, (tokens, _) in zip(rows, found, strict=True)}
+        return [chances for _, chances in found]
+
+    def propose(self, rows: list[Sequence], counts: list[int]) -> Draft:
+        if self._offered:
+            return Draft.of([self._offered[row][:count] for row, count in zip(rows, counts, strict=True)])
+        return Draft.of([tokens for tokens, _ in self._look_up(rows, counts)])
+
+    def observe(self, rows: list[Sequence], accepted: list[int]) -> None:
+        self._offered = {}
+        for row in rows:
+            text = self._texts.get(row) or self._begin(row)
+            text.ngrams.add(row.tokens, range(text.num_noted, len(row.tokens)), text.author, learn=True)
+            text.num_noted = len(row.tokens)
+
+    def release(self, row: Sequence) -> None:
+        self._texts.pop(row, None)
+
+    def _look_up(self, rows: list[Sequence], counts: list[int]) -> list[tuple[list[int], list[float]]]:
+        texts = [self._texts.get(row) or self._begin(row) for row in rows]
+        return [
+            text.ngrams.guess(row.tokens, text.author, count, _LEAST_CHANCE)
+            for row, text, count in zip(rows, texts, counts, strict=True)
+        ]
+
+    def _begin(self, row: Sequence) -> _Text:
+        """Notes a row's prompt, but for its media and for a start that the last prompt had too.
+
+        The target may not read that start again either, and then noting it would take the longer.
+        """
+        prompt, first = prefix_keys(row, 0, row.num_prompt_tokens), 1
+        if self._shared is not None:
+            if self._num_prompts % _MOST_SKIPS:
+                first = max(1, common_length(prompt, self._last_prompt))
+            self._last_prompt, self._num_prompts = prompt, self._num_prompts + 1
+        ngrams = Ngrams() if self._shared is None else self._shared
+        placeholders = {place for media in row.media for place in media.places}
+        places = filterfalse(placeholders.__contains__, range(first, len(prompt)))
+        self._texts[row] = text = _Text(ngrams, hash(prompt), len(prompt))
+        ngrams.add(row.tokens, places, text.author, learn=False)
+        return text
