@@ -1,7 +1,6 @@
 """Drafts without a model: the texts of an engine's rows predict how each goes on."""
 
 from dataclasses import dataclass
-from itertools import filterfalse
 
 from batchspec.cache.batch import MAX_DECODE_TOKENS
 from batchspec.cache.pages import common_length
@@ -79,8 +78,7 @@ class LookupProposer(Proposer):
                 first = max(1, common_length(prompt, self._last_prompt))
             self._last_prompt, self._num_prompts = prompt, self._num_prompts + 1
         ngrams = Ngrams() if self._shared is None else self._shared
-        placeholders = {place for media in row.media for place in media.places}
-        places = filterfalse(placeholders.__contains__, range(first, len(prompt)))
+        places = (place for place in range(first, len(prompt)) if prompt[place] >= 0)  # media's keys are not
         self._texts[row] = text = _Text(ngrams, hash(prompt), len(prompt))
         ngrams.add(row.tokens, places, text.author, learn=False)
         return text
