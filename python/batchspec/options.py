@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from batchspec.model.weights.formats import FORMATS
 from batchspec.requests.settings import check_integer
 from specdec_kernels.backends import FAMILIES
 
@@ -29,7 +30,7 @@ class Options:
             "backend": ("auto", *FAMILIES),
             **dict.fromkeys(("exact", "compile", "sort_by_length", "prefix_sharing"), (False, True)),
             "cuda_graphs": ("auto", False, True),
-            "draft_quantization": ("auto", "int8", "int4", None),
+            "draft_quantization": ("auto", *FORMATS, None),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:

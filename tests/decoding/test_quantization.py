@@ -9,11 +9,15 @@ import pytest
 import torch
 
 from batchspec import Decoder
-from batchspec.model.weights import int8
+from batchspec.cache.batch import Inputs, Residuals
+from batchspec.decoder import assembly_of
+from batchspec.model.forward.native import MostlyNative
+from batchspec.model.weights import copy as quantized_copy
 from specdec_kernels.cpu import quantized as kernels
 from specdec_kernels.ops.stack import Stack
 from tests.decoding.models import build, draft, prompts, target, tokens
 from tests.decoding.support import PROMPTS, answers, assert_stock, every_layout, every_mode, forwards, make
+from tests.images import tiny as images
 
 pytestmark = pytest.mark.eager  # a draft that graphs replay is not quantised
 LONG = prompts((70, 5, 130, 20))  # across pages
@@ -33,7 +37,7 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(owner, attribute, counted)
 
-    count(int8, "quantize", "quantize")
+    count(quantized_copy, "quantize", "quantize")
     count(Stack, "__call__", "stack")
     count(kernels, "linear", "linear")
 
@@ -111,6 +115,15 @@ def test_a_16_bit_draft(calls, dtype):
     decoder = make(drafter=copy.deepcopy(target()).to(dtype))
     assert way(calls, decoder) == {"stack"}
     assert acceptance(decoder) > 0.7
+
+
+@every_layout
+def test_an_int4_copy_keeps_its_output_layer_at_8_bits(calls, layout):
+    decoder = make(drafter=target(), draft_quantization="int4", layout=layout)
+    assert way(calls, decoder) == {"stack" if layout == "ragged" else "linear"}
+    assert acceptance(decoder) > 0.3
+    layers = assembly_of(decoder).draft.source.prepare().model.layers
+    assert {name: layer.bits for name, layer in layers.items() if layer.bits != 4} == {"lm_head": 8}
 
 
 def test_it_can_be_turned_off(calls):
@@ -270,7 +283,25 @@ def test_what_cannot_be_quantised_is_refused_only_if_that_was_asked_for():
         (wide, {}, "needs linear layers"),
         (elsewhere, {}, "on the CPU, not on meta"),
         (draft(), {"cuda_graphs": True}, "cuda_graphs=True a GPU"),
-        (draft(), {"draft_quantization": "int4"}, "draft_quantization must be one of"),
+        (draft(), {"draft_quantization": "int3"}, "draft_quantization must be one of"),
     ]:
         with pytest.raises(ValueError, match=message):
             Decoder(target(), model, **{"draft_quantization": "int8"} | options)
+
+
+def test_of_a_vision_language_model_only_the_text_is_quantised_and_native(calls):
+    model = images.target("smolvlm")
+    decoder = make(model, model, images.processor("smolvlm"), draft_quantization="int8")
+    layers = assembly_of(decoder).draft.source.prepare().model.layers
+    assert {name.split(".layers.")[0] for name in layers} == {"model.text_model", "lm_head"}
+    decoder.generate(images.CHATS, max_new_tokens=6)
+    calls(), decoder.generate(images.CHATS, max_new_tokens=6)
+    assert {name for name, count in calls().items() if count} == {"stack"}
+
+
+def test_what_the_native_forward_cannot_take_goes_to_the_models_own_code():
+    forward = MostlyNative(lambda _: "native", lambda: lambda _: "own")
+    plain = Inputs(ids := torch.zeros(1, 3), ids, None)
+    assert forward(plain) == forward(plain._replace(embeddings=ids)) == "native"
+    for change in ({"positions": ids[None]}, {"residuals": Residuals(ids, ids)}, {"bidirectional": True}):
+        assert forward(plain._replace(**change)) == "own"

@@ -4,6 +4,8 @@ import argparse
 import os
 import re
 
+from batchspec.model.weights.formats import FORMATS
+
 from .settings import DEFAULT_MAX_NEW_TOKENS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 
 DECODER_OPTIONS = (
@@ -88,7 +90,7 @@ def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> Non
     add("--compile", action="store_true", default=None, help="slower to start, faster per round")
     add("--cuda-graphs", action=_SWITCH, help="default: wherever they work")
     add("--prefix-sharing", action=_SWITCH, help="feed what prompts have in common once (default: on)")
-    add("--draft-quantization", choices=("auto", "int8", "int4", "none"), help="of a draft model's weights")
+    add("--draft-quantization", choices=("auto", *FORMATS, "none"), help="of a draft model's weights")
     add("--revision", metavar="REV", help="of the target on the Hub")
     add("--cache-dir", type=os.path.abspath, metavar="DIR", help="for downloads")
     add("--local-files-only", action="store_true", default=None, help="download no model")

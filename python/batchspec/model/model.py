@@ -21,7 +21,7 @@ from batchspec.model.forward.protocol import Forward
 from batchspec.model.modes import autocast_dtypes
 from batchspec.model.rewrite import fusions
 from batchspec.model.rewrite.passes import Rewrite
-from batchspec.model.weights.protocol import QuantizedLayer
+from batchspec.model.weights.layer import QuantizedLayer
 from specdec_kernels.backends import FAMILIES
 
 

@@ -15,6 +15,7 @@ from batchspec.cache.memory import Memory
 from batchspec.cache.meter import Meter
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.changes import Derived, Snapshot
+from batchspec.model.forward.native import MostlyNative
 from batchspec.model.forward.protocol import Forward
 from batchspec.model.model import Model, ModelOptions
 from batchspec.model.modes import decoding
@@ -72,7 +73,9 @@ class Prepared:
             )
             cache = model.cache(memory, meter, buckets, replays)
         else:  # a new copy sees every change, such as a switch of adapter
-            forward = model.forward() if isinstance(self.native, str) else self.native
+            forward = (
+                model.forward() if isinstance(self.native, str) else MostlyNative(self.native, model.forward)
+            )
             cache = model.cache(Memory(), meter)
         executor = workspace.graphs(device) if replays else Executor(device)
         return Runner(name, cache, forward, executor)

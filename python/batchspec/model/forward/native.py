@@ -1,6 +1,7 @@
 """A packed forward in one native call, for a model that a check shows to compute what a Llama does."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,9 @@ from transformers import PreTrainedModel
 from batchspec.cache.batch import Inputs, Packed
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import Attention, ModelFacts
-from batchspec.model.forward.protocol import Output
+from batchspec.model.forward.protocol import Forward, Output
 from batchspec.model.rewrite.clone import clone
-from batchspec.model.weights.int8 import Int8Linear
-from batchspec.model.weights.protocol import QuantizedLayer
+from batchspec.model.weights.layer import QuantizedLayer
 from specdec_kernels.ops.stack import Stack
 from specdec_kernels.quantized_weights import Layer, Norm, QuantizedWeight
 
@@ -26,23 +26,22 @@ class NativeForward:
     stack: Stack
     embeddings: nn.Module  # these two are the model's own code
     rotary: nn.Module
+    taps: tuple[int, ...]
 
     @classmethod
     def of(
         cls, facts: ModelFacts, model: PreTrainedModel, quantized: Mapping[str, QuantizedLayer], backend: str
     ) -> "NativeForward":
         """Looks for the parts where transformers' Llama keeps them. Only a probe can tell if that is all."""
-        weights = {
-            model.get_submodule(name): layer.weight
-            for name, layer in quantized.items()
-            if isinstance(layer, Int8Linear)
-        }
+        weights = {model.get_submodule(name): layer.weight for name, layer in quantized.items()}
+        if min(facts.taps, default=0) < 0:
+            raise UnsupportedModelError("the head reads the state before the final norm")
         try:
-            body = model.base_model
+            body = model.get_decoder()
             layers = [_layer(*pair, weights) for pair in zip(body.layers, facts.attention, strict=True)]
             (head,) = _weights(weights, model.get_output_embeddings())
             stack = Stack(layers, _norm(body.norm), head, backend)
-            return cls(stack, clone(model.get_input_embeddings()), clone(body.rotary_emb))
+            return cls(stack, clone(model.get_input_embeddings()), clone(body.rotary_emb), facts.taps)
         except (AttributeError, TypeError, ValueError) as error:
             raise UnsupportedModelError(f"its parts are not a Llama's: {error}") from error
 
@@ -51,11 +50,26 @@ class NativeForward:
         embeddings = self.embed(inputs.ids) if inputs.embeddings is None else inputs.embeddings
         cosines, sines = self.rotary(torch.empty(0, dtype=torch.float32), inputs.positions)
         rotations = torch.stack([cosines[0], sines[0]], 1)[..., : cosines.shape[2] // 2].contiguous()
-        return Output(*self.stack(embeddings[0], rotations, *inputs.layout))
+        logits, *states = self.stack(embeddings[0].contiguous(), rotations, *inputs.layout, self.taps)
+        return Output(logits, torch.cat(states, 1) if states else None)
 
     def embed(self, ids: Tensor) -> Tensor:
         embeddings: Tensor = self.embeddings(ids)
         return embeddings
+
+
+class MostlyNative:
+    """The native forward, and the model's own code for the batches whose images need more than embeddings."""
+
+    def __init__(self, native: Forward, make_own: Callable[[], Forward]) -> None:
+        self._native, self._own = native, functools.cache(make_own)
+
+    def __call__(self, inputs: Inputs) -> Output:
+        is_plain = inputs.positions.dim() == 2 and not (inputs.residuals or inputs.bidirectional)
+        return (self._native if is_plain else self._own())(inputs)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._native.embed(ids)
 
 
 def _layer(layer: Any, facts: Attention, weights: dict[nn.Module, QuantizedWeight]) -> Layer:

@@ -22,7 +22,7 @@ from batchspec.model.rewrite.norms import fuse_norms
 from batchspec.model.rewrite.qkv import fuse_qkv
 from batchspec.model.rewrite.state import Mixers
 from batchspec.model.rewrite.taps import Taps
-from batchspec.model.weights.protocol import QuantizedLayer
+from batchspec.model.weights.layer import QuantizedLayer
 
 _M = TypeVar("_M", bound=nn.Module)
 _COMPILED_ROWS = 8  # compiled code cannot choose a product's kernel at each call, so it does for this many
