@@ -35,7 +35,6 @@ ON_TRANSFORMERS = (
     "decoding/test_fusions.py",
     "decoding/test_hybrid.py",
     "decoding/test_isolation.py",
-    "decoding/test_media.py",
     "decoding/test_norms.py",
     "decoding/test_compile.py::test_families",
     "decoding/test_exact.py::test_experts",

@@ -166,7 +166,8 @@ def test_the_inputs_of_a_multimodal_model_pass_only_for_text(name, monkeypatch):
     decoder, zeros = make(drafter=None), torch.zeros_like(INPUTS["input_ids"])
     if "type" in name:
         assert new_tokens(decoder, max_new_tokens=1, **{name: zeros}) == [row[:1] for row in answers()]
-    with pytest.raises(ValueError, match=f"images, video and audio are not supported: got {name}"):
+    refusal = "cannot be given images" if name == "pixel_values" else f"input {name} is not supported"
+    with pytest.raises(ValueError, match=refusal):
         new_tokens(decoder, max_new_tokens=1, **{name: zeros + 1})
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from batchspec.cache.row import Run
 from batchspec.drafters import ngrams
 from batchspec.drafters.lookup import LookupProposer
 from batchspec.drafters.mixed import MixedProposer
@@ -65,9 +66,9 @@ def test_the_prompts_and_answers_of_finished_rows_serve_the_others(shared):
 
 
 def test_placeholders_are_never_proposed():
-    text, image = [*range(10, 20), 7, 7, 7, *range(10, 18)], SimpleNamespace(places=range(10, 13), key=-1)
+    text, image = [*range(10, 20), 7, 7, 7, *range(10, 18)], SimpleNamespace(runs=[Run(range(10, 13), -2)])
     assert proposal(LookupProposer(True), text) == [18, 19, 7, 7]
-    assert proposal(LookupProposer(True), text, media=(image,)) == [18, 19]
+    assert proposal(LookupProposer(True), text, media=image) == [18, 19]
 
 
 @pytest.mark.parametrize("truth", [0.1, 0.9])

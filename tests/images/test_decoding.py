@@ -163,14 +163,16 @@ def test_a_head_and_exact_sampling(tmp_path):
     assert drafted.stats.num_draft_tokens and drafted.stats.num_cached_prompt_tokens
 
 
-def test_the_automatic_k_counts_the_drafts_encoder(monkeypatch, encoded):
-    backlogs, backlog = [], ViewProposer.backlog
-    monkeypatch.setattr(
-        ViewProposer, "backlog", lambda *args: backlogs.append(backlog(*args)) or backlogs[-1]
-    )
-    (result,) = decoder_for("llava", perturbed(target("llava")), num_draft_tokens=1).generate(
-        CHATS[:1], **NEW
-    )
+def test_a_drafts_backlog_counts_its_encoder_until_that_has_run(monkeypatch):
+    backlogs, propose = [], ViewProposer.propose
+
+    def noting(self, rows, counts):
+        backlogs.append(self.backlog(rows[0]))
+        return propose(self, rows, counts)
+
+    monkeypatch.setattr(ViewProposer, "propose", noting)
+    decoder = decoder_for("llava", perturbed(target("llava")), num_draft_tokens=1)
+    (result,) = decoder.generate(CHATS[:1], **NEW)
     assert backlogs[0] > result.num_prompt_tokens + 5 and max(backlogs[1:]) <= 2
 
 

@@ -117,6 +117,25 @@ def tokenizer(**named):
     )
 
 
+class Pixtral(transformers.ProcessorMixin):
+    """Stands in for Mistral 3's processor, which needs torchvision. A break follows each row of patches."""
+
+    def __init__(self, image_processor, tokenizer, chat_template):
+        super().__init__(image_processor, tokenizer, chat_template=chat_template)
+
+    def __call__(self, text, images=None, padding=False, **_):
+        flat = [image for own in images or () for image in own]
+        pixels = self.image_processor(flat, patch_size=8, return_tensors="pt") if flat else {}
+        sizes = iter(pixels.get("image_sizes", ()))
+
+        def patches(_):
+            height, width = (int(side) // 8 for side in next(sizes))
+            return "<break>".join(["<image>" * width] * height) + "<close>"
+
+        texts = [re.sub("<image>", patches, each) for each in ([text] if isinstance(text, str) else text)]
+        return transformers.BatchFeature({**self.tokenizer(texts, padding=padding), **pixels}, "pt")
+
+
 @functools.cache
 def processor(family):
     def template(image):
@@ -141,8 +160,7 @@ def processor(family):
         return transformers.Gemma3Processor(pixels, words, image_seq_length=9, **template("<open>"))
     if family == "mistral3":
         pixels = transformers.PixtralImageProcessorPil(size={"longest_edge": 32}, patch_size=4)
-        names = {"image_token": "<image>", "image_break_token": "<break>", "image_end_token": "<close>"}
-        return transformers.PixtralProcessor(pixels, tokenizer(), 4, 2, **names, **template("<image>"))
+        return Pixtral(pixels, tokenizer(), **template("<image>"))
     pixels = transformers.Qwen2VLImageProcessorPil(
         patch_size=4, size={"shortest_edge": 64, "longest_edge": 1200}
     )

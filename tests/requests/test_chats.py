@@ -87,7 +87,12 @@ def test_the_ids_are_the_templates_own_and_not_those_of_its_text(monkeypatch):
 @pytest.mark.parametrize(
     ("chat", "settings", "error", "message"),
     [
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "images.*image_url"),
+        (
+            [{"role": "user", "content": [{"type": "image_url"}]}],
+            {},
+            ValueError,
+            "must be a PIL image",
+        ),
         ([{"role": "user", "content": ["Hi"]}], {}, ValueError, "each part"),
         ([{"role": None, "content": "Hi"}], {}, ValueError, "role"),
         ([{"role": "user", "content": None}], {}, ValueError, "null"),

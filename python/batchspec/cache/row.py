@@ -71,9 +71,17 @@ def prefix_keys(row: Row, start: int, stop: int) -> tuple[int, ...]:
     """What must be equal for two rows to share these positions: their tokens, or the media there."""
     keys = row.tokens[start:stop]
     for places, key, _ in row.media.runs if row.media else ():
-        for place in range(max(places.start, start), min(places.stop, stop)):
+        for place in range(max(places.start, start), min(places.stop, start + len(keys))):
             keys[place - start] = key
     return tuple(keys)
+
+
+def without_media(tokens: list[int], media: Media | None) -> list[int]:
+    """The tokens that are text."""
+    text = list(tokens)
+    for run in reversed(media.runs if media else ()):
+        del text[run.places.start : run.places.stop]
+    return text
 
 
 def next_block(row: Row, start: int, most: int) -> int:

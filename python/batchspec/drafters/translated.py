@@ -14,7 +14,7 @@ from batchspec.cache.base import KVCache
 from batchspec.cache.batch import MAX_DECODE_TOKENS
 from batchspec.cache.meter import Meter
 from batchspec.cache.pages import common_length
-from batchspec.cache.row import Row
+from batchspec.cache.row import Row, without_media
 from batchspec.drafters.model import ModelDraft, ModelProposer
 from batchspec.drafters.proposer import Proposer
 from batchspec.drafters.vocabulary import UNSPELLABLE, Translation, Vocabulary
@@ -101,8 +101,7 @@ class _Shadows:
 
     def of(self, row: Row) -> _Shadow:
         if row not in self._shadows:
-            placeholders = {place for media in row.media for place in media.places[1:]}
-            tokens = self._translated([t for place, t in enumerate(row.tokens) if place not in placeholders])
+            tokens = self._translated(without_media(row.tokens, row.media) or row.tokens[:1])
             growth = _GROWTH * max(1, len(tokens) / len(row.tokens))
             room = math.ceil(growth * (row.max_length - len(row.tokens))) + MAX_DECODE_TOKENS
             self._shadows[row] = _Shadow(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from batchspec.cache.row import without_media
 from batchspec.drafters.proposer import Proposer
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.vision import Images, See
@@ -66,8 +67,7 @@ class ViewProposer(Proposer):
             own.hold(view)
             self._unread.add(view)
         else:
-            for run in reversed(row.media.runs if row.media else ()):
-                del prompt[run.places.start : run.places.stop]
+            prompt = without_media(prompt, row.media)
             view.constraint = row.constraint and _RowsConstraint(row, row.constraint)
         view.tokens = prompt = prompt or [0]
         view.num_prompt_tokens, view.max_length = (

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from batchspec import hf_private
+from batchspec.cache.row import without_media
 from batchspec.model.facts import ModelFacts
 from batchspec.requests.detokenizer import StopStrings
 from batchspec.requests.grammar import Grammars, KeepEnd, Source
@@ -168,14 +169,11 @@ def _flatten(value: int | list | tuple | None) -> list[int]:
 
 
 def _check_prompt(prompt: Prompt, facts: ModelFacts) -> None:
-    text = list(prompt.tokens)
     if media := prompt.media:
         last = media.runs[-1]
-        if last.places.stop == len(text) and (last.bidirectional or media.shift):
+        if last.places.stop == len(prompt.tokens) and (last.bidirectional or media.shift):
             raise ValueError("it ends in an image, and this model needs a token after that")
-        for run in reversed(media.runs):
-            del text[run.places.start : run.places.stop]  # their ids need have no embedding
-    check_ids("it", text, facts)
+    check_ids("it", without_media(prompt.tokens, media), facts)  # a placeholder need have no embedding
 
 
 def _max_length(prompt: int, settings: Settings, facts: ModelFacts) -> int:
