@@ -221,6 +221,14 @@ def test_pixels_and_embeddings_are_held_for_a_few_rows_however_many_wait(monkeyp
         assert (most, len(alive)) == (8, 0)
 
 
+@pytest.mark.oldest
+def test_an_encoder_that_hooks_its_own_layers_leaves_the_callers_model_alone():
+    """LLaVA's does so when it first runs, and a second set would make it read another layer."""
+    model = build("llava")
+    assert tokens(make(model, None, processor("llava")).generate(CHATS, **NEW)) == answers("llava")
+    assert not any(module._forward_hooks for module in model.modules())
+
+
 def test_a_reset_encodes_the_images_again():
     with decoder_for("qwen3_vl", None).engine(**NEW) as engine:
         engine.add(Request(CHATS[3]))

@@ -14,7 +14,7 @@ from batchspec.cache.row import Row, Run, UnreadableMedia
 from batchspec.model.forward.module import RESIDUALS
 from batchspec.model.modes import without_cudnn_attention
 from batchspec.model.rewrite.clone import clone
-from batchspec.model.rewrite.intercept import intercept_text_model
+from batchspec.model.rewrite.intercept import intercepted
 
 ModelInputs = dict[str, Any]  # what a processor gives for a batch: `input_ids`, pixels and their sizes
 
@@ -37,10 +37,9 @@ class Vision:
         def stop(call: object, **keywords: object) -> NoReturn:
             raise _Reached(keywords)
 
-        intercept_text_model(copy := clone(self.module), stop)
         try:
             with without_cudnn_attention:
-                copy(**on_device(inputs, self.module), use_cache=False)
+                intercepted(self.module, stop)(**on_device(inputs, self.module), use_cache=False)
         except _Reached as reached:
             return image_embeddings(reached.args[0], inputs["input_ids"] == image_token(self.module))
         raise RuntimeError("the model did not call its text model")

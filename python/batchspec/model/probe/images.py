@@ -17,8 +17,7 @@ from batchspec.model.forward.protocol import Forward
 from batchspec.model.model import Model
 from batchspec.model.probe.batch import Sample
 from batchspec.model.probe.refusal import check_logits, refusing
-from batchspec.model.rewrite.clone import clone
-from batchspec.model.rewrite.intercept import intercept_text_model
+from batchspec.model.rewrite.intercept import intercepted
 from batchspec.model.vision import (
     Encoding,
     Images,
@@ -74,15 +73,14 @@ def probe_images(model: Model, forward: Forward, sample: Callable[[], ModelInput
 
 def _own_forward(model: Model, inputs: ModelInputs) -> tuple[Tensor, dict[str, Any], int]:
     """The last logits, the keywords that the text model got, and the multiplications that came before it."""
-    copy, seen, counter = clone(model.module), dict[str, Any](), _Products()
+    seen, counter = dict[str, Any](), _Products()
 
     def watch(call: Callable[..., object], **keywords: object) -> object:
         seen.update(keywords, arithmetic=counter.count)
         return call(**keywords)
 
-    intercept_text_model(copy, watch)
     with counter:
-        logits = model.facts.logits(copy, **inputs, logits_to_keep=3)
+        logits = model.facts.logits(intercepted(model.module, watch), **inputs, logits_to_keep=3)
     return logits, seen, seen.pop("arithmetic", 0)
 
 
