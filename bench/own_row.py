@@ -1,4 +1,4 @@
-"""The baseline for lookups: the "ngram" of release 7460226, which reads only its own row and keeps no odds."""
+"""The baseline for lookups: the "ngram" of release 7460226, which reads one row and keeps no odds."""
 
 from batchspec import Drafter
 from batchspec.cache.row import Row

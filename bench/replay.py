@@ -2,10 +2,10 @@
 
     python -m bench.replay answers.jsonl --costs 0.03 0.6
 
-The file is JSON Lines or a JSON array. Each record has a "prompt" and an "answer", as text or as token ids, or
-several answers in a list. No model runs: a round takes one unit of time for each row, and a draft token the
-given share of that. The figures are speeds over plain decoding, beside those of a lookup that reads only its
-own row and keeps no odds, as release 7460226's did, at the k that suits it best.
+The file is JSON Lines or a JSON array. Each record has a "prompt" and an "answer", as text or as token ids,
+or several answers in a list. No model runs: a round takes one unit of time for each row, and a draft token
+the given share of that. The figures are speeds over plain decoding, beside those of a lookup that reads only
+its own row and keeps no odds, as release 7460226's did, at the k that suits it best.
 """
 
 import argparse

@@ -1,10 +1,11 @@
-"""Decode a few prompts with a draft model, and measure the speed beside plain `generate`, alone and in a batch."""
+"""Decode a few prompts with a draft, and measure the speed beside plain `generate`, alone and in a batch."""
 
 import argparse
 
 import torch
 
 import batchspec
+from batchspec.draft_names import NOTHING_TO_LOAD
 from batchspec.tools.ranking import Ranking
 
 PROMPTS = [
@@ -29,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Loading {args.target} and {args.draft}; the first run downloads them.", flush=True)
     plain = batchspec.Decoder.from_pretrained(args.target, dtype=args.dtype, device=args.device)
     target, tokenizer, draft = plain.target, plain.tokenizer, args.draft
-    if draft not in ("ngram", "self"):
+    if draft not in NOTHING_TO_LOAD:
         draft = batchspec.load_draft(draft, target, dtype=args.dtype)
     decoder = batchspec.Decoder(target, draft, tokenizer, batch_size=len(PROMPTS))
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]

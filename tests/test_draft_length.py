@@ -10,7 +10,7 @@ import pytest
 
 from batchspec.drafters.proposer import DraftCost
 from batchspec.engine.cost_curve import CostCurve
-from batchspec.engine.draft_length import DraftLength, Ratio, Round, RowState, Times
+from batchspec.engine.draft_length import DraftLength, Plan, Ratio, Round, RowState, Times
 from batchspec.engine.forcing import Forcing
 from batchspec.sampling.draft import Draft
 from tests.decoding.models import draft, target
@@ -159,9 +159,10 @@ def test_a_block_draft_soon_takes_its_whole_block(most):
 
 def test_a_head_that_has_nothing_in_a_first_round_is_asked_again():
     policy, rows = DraftLength(DraftCost(0.05), "cpu"), [RowState(48, 0, Ratio())]
-    asked = policy.choose(rows, False)
-    policy.observe(Round(rows, asked, [0], [0], 0, 59, 1, Times(0.6, 0, True), Times(0, 1e-5, True), False))
-    assert asked[0] > 1 and policy.choose(rows, False)[0] > 1
+    asked = policy.choose(rows, False, 0).counts
+    times = Times(0.6, 0, True), Times(0, 1e-5, True)
+    policy.observe(Round(rows, asked, [0], [0], 0, [0], 0, 0, 59, *times, False))
+    assert asked[0] > 1 and policy.choose(rows, False, 0).counts[0] > 1
 
 
 @pytest.mark.parametrize("graphs", [False, True])
@@ -169,12 +170,13 @@ def test_a_head_that_has_nothing_in_a_first_round_is_asked_again():
 def test_a_real_loop_tells_prefills_captures_and_early_ends_apart(layout, graphs):
     counts, told = Counter(), []
     with counting_replays(counts, "cpu"):
-        decoder = make(target(), draft(), layout=layout, cuda_graphs=graphs, num_draft_tokens=2)
+        decoder = make(target(), draft(), layout=layout, cuda_graphs=graphs, num_draft_tokens="auto")
+        decoder._parts.lengths.choose = lambda rows, *_: Plan([min(2, rows[0].remaining - 1)], [False])
         decoder._parts.lengths.observe = lambda done: told.append((done, counts.pop("captures", 0)))
         (result,) = decoder.generate([prompt := list(range(3, 23))], max_new_tokens=12)
         first, *later = (done for done, _ in told)
         decoder.generate([prompt], max_new_tokens=12, eos_token_id=result.token_ids[5])
-    assert (first.prompt_tokens, first.verified_tokens, first.captured) == (19, 3, graphs)
+    assert (first.prompt_tokens, first.verified, first.captured) == (19, [2], graphs)
     assert all(done.captured == bool(captures) for done, captures in told[1:])
     assert first.target.prefill and first.draft.prefill
     assert first.target.joined == first.draft.joined == (layout == "ragged" and not graphs)

@@ -14,6 +14,7 @@ LAYERS = [
     ("jobs",),
     ("decoder",),
     ("hf", "assembly"),
+    ("drafting",),
     ("loading", "options"),
     ("requests",),
     ("engine",),
@@ -28,7 +29,7 @@ LAYERS = [
     ("model",),
     ("cache", "exact"),
     ("progress",),
-    ("hf_private", "messages", "errors", "stats", "signals", "spelling"),
+    ("hf_private", "messages", "errors", "stats", "signals", "spelling", "draft_names"),
 ]
 DEPTHS = {part: i for i, layer in enumerate(LAYERS) for part in layer}
 BENCHMARK_TESTS = ("tests.test_bench", "tests.test_gpu_check", "tests.kernels.test_microbenchmark")

@@ -1,29 +1,17 @@
-"""Chooses a decoder's parts from its arguments, and puts them together for each engine."""
+"""Holds a decoder's lasting parts, and puts an engine together from them."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Protocol
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from batchspec import loading
-from batchspec.cache.base import KVCache
 from batchspec.cache.batch import MAX_DECODE_TOKENS
 from batchspec.cache.meter import Meter
-from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import as_head
-from batchspec.drafters.heads.source import HeadSource
-from batchspec.drafters.lookup import LookupProposer, LookupSource
-from batchspec.drafters.mixed import MixedProposer
-from batchspec.drafters.model import ModelDraft
-from batchspec.drafters.proposer import DraftSource, Proposer
-from batchspec.drafters.protocol import Drafter, DrafterSource
-from batchspec.drafters.self_draft import SelfDraft, why_not_self
-from batchspec.drafters.translated import TranslatedDraft
-from batchspec.drafters.vocabulary import have_same_ids
+from batchspec.drafters.proposer import Lent, NoDraft
+from batchspec.drafting import as_used, choose_draft
 from batchspec.engine.budget import Budget
 from batchspec.engine.core import EngineCore
 from batchspec.engine.draft_length import DraftLength
@@ -65,9 +53,7 @@ class Assembly:
         self.target = ModelSource(
             target, ModelOptions("target", layout, options.backend, options.exact, *shared, taps)
         )
-        if draft_tokenizer is not None and (head or not isinstance(draft, nn.Module)):
-            raise ValueError("draft_tokenizer belongs to a draft model; other drafts use the target's tokens")
-        self.draft = None if draft is None else self._draft(head or draft, tokenizer, draft_tokenizer)
+        self.draft = choose_draft(head or draft, self.target, options, tokenizer, draft_tokenizer)
         self.lengths = self._lengths()
         self._intake = Intake(self.target.module, tokenizer)
         self.processor: Callable[[], ProcessorMixin] = _no_processor  # which may be loaded when it is needed
@@ -109,23 +95,10 @@ class Assembly:
         runner = target.open(workspace, meter)
         sampler = Sampler(runner.executor, options.backend, options.exact)
         forcing = Forcing(self.lengths.target, most=MAX_DECODE_TOKENS - 1 if options.num_draft_tokens else 0)
-        proposer = self._proposer(runner.cache, facts, workspace, sampler)
+        proposer = as_used(self.draft, options).open(Lent(facts, runner.cache, workspace, sampler))
         return Loop(
             runner, proposer, steering or forcing, steering or sampler, meter, workspace, options.exact
         )
-
-    def _proposer(
-        self, cache: KVCache, target: ModelFacts, workspace: Workspace, sampler: Sampler
-    ) -> Proposer:
-        if not self.draft or not self.options.num_draft_tokens:
-            return Proposer()
-        if isinstance(self.draft, SelfDraft):
-            proposer = self.draft.open_on(cache, target, workspace, sampler)
-        else:
-            proposer = self.draft.open(target, workspace, cache.meter, sampler)
-        if self.options.num_draft_tokens == "auto" and isinstance(self.draft, ModelDraft | HeadSource):
-            return MixedProposer(proposer, LookupProposer(self.options.prefix_sharing))
-        return proposer
 
     def _put_back(self, loop: Loop) -> None:
         loop.workspace.trim()
@@ -140,80 +113,15 @@ class Assembly:
 
     def _lengths(self) -> FixedLength | DraftLength:
         count, device = self.options.num_draft_tokens, self.target.prepare().model.facts.device.type
-        if not self.draft or count != "auto":
-            return FixedLength(int(count) if self.draft else 0, device)
+        if isinstance(self.draft, NoDraft):
+            return FixedLength(0, device)
+        if count != "auto":
+            return FixedLength(int(count), device)
         if is_tensor_parallel(self.target.module):
             raise ValueError(
                 "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
             )
         return DraftLength(self.draft.cost, device)
-
-    def _draft(
-        self,
-        draft: object,
-        tokenizer: PreTrainedTokenizerBase | None,
-        draft_tokenizer: PreTrainedTokenizerBase | None,
-    ) -> DraftSource:
-        if isinstance(draft, Head):
-            return HeadSource(draft, self.target.module, self._draft_options())
-        if isinstance(draft, Drafter):
-            return DrafterSource(draft)
-        if isinstance(draft, nn.Module):
-            return self._model_draft(draft, tokenizer, draft_tokenizer)
-        if not isinstance(draft, str):
-            kinds = 'a model, "ngram", "self", a subclass of Drafter or None'
-            raise TypeError(f"draft must be {kinds}, not {type(draft).__name__}")
-        if draft == "ngram":
-            return LookupSource(self.options.prefix_sharing)
-        if draft == "self":
-            return self._self_draft()
-        raise ValueError(
-            f'draft={draft!r} is not "ngram", "self" or "mtp"; Decoder.from_pretrained loads models by name'
-        )
-
-    def _draft_options(self) -> ModelOptions:
-        """A draft's rounding cannot reach the output, so it needs neither `exact` nor the target's layout."""
-        return replace(
-            self.target.options,
-            name="draft",
-            layout="aligned" if self.options.layout == "aligned" else "auto",
-            exact=False,
-            taps=(),
-            quantization=self.options.draft_quantization if self.options.num_draft_tokens else None,
-        )
-
-    def _self_draft(self) -> SelfDraft:
-        target, options = self.target.module, self._draft_options()
-        if reason := why_not_self(target, self.options.draft_quantization):
-            raise ValueError(f'draft="self" cannot be used: {reason}; try "ngram"')
-        if options.quantization == "auto":
-            options = replace(options, quantization="int4")
-        return SelfDraft(ModelSource(self.target.source, options), target)
-
-    def _model_draft(
-        self, draft: nn.Module, ours: PreTrainedTokenizerBase | None, theirs: PreTrainedTokenizerBase | None
-    ) -> ModelDraft:
-        """A draft model, which is translated if its tokenizer is known to differ from the target's."""
-        target, options = self.target.module, self._draft_options()
-        if options.quantization == "auto" and unwrap(draft) is target:  # a copy of that would be large
-            options = replace(options, quantization=None)
-        if ours is None and (ours := loading.local_tokenizer(target)) is None and theirs is not None:
-            raise ValueError("draft_tokenizer needs the target's tokenizer too")
-        source = ModelSource(draft, options)
-        theirs = loading.local_tokenizer(source.module) if theirs is None else loading.text_tokenizer(theirs)
-        if ours is None or theirs is None:
-            sizes = [each.prepare().model.facts.vocab_size for each in (self.target, source)]
-            if min(sizes) < 0.8 * max(sizes):  # more than padding or added tokens explain
-                warnings.warn(
-                    f"few drafts will be accepted: the vocabularies have {sizes[0]} and {sizes[1]} tokens; "
-                    "if the tokenizers differ, give both, the draft's as draft_tokenizer",
-                    stacklevel=5,
-                )
-        elif not have_same_ids(ours, theirs):
-            translated = TranslatedDraft(source, target, ours, theirs)
-            translated.bridge(self.target.prepare().model.facts)  # so that no call waits for it
-            return translated
-        return ModelDraft(source, target)
 
 
 def _no_processor() -> ProcessorMixin:

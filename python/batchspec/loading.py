@@ -24,6 +24,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from batchspec.draft_names import DRAFT_NAMES, MTP, NOTHING_TO_LOAD
 from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import load_head, load_mtp
 from batchspec.errors import UnsupportedModelError
@@ -87,13 +88,13 @@ def load_pair(
         dtype = older_name
     _placement(dtype, device, keywords)
     _auto_class(*_base_of(target, keywords) or (target, keywords))
-    if is_name(draft) and draft not in ("ngram", "self", "mtp"):
+    if is_name(draft) and draft not in DRAFT_NAMES:
         stored = _read_json(draft, "config.json", _only(_ACCESS, keywords)) or {}
         _refuse_encoder_decoder(draft, stored.get("is_encoder_decoder"))
     tokenizer = tokenizer or load_tokenizer(target, **keywords)
     model = load_model(target, dtype, device, **keywords)
-    if is_name(draft) and draft not in ("ngram", "self"):
-        shared = (*_SHARED, *_HUB) if draft == "mtp" else _SHARED  # which lies in the target's own files
+    if is_name(draft) and draft not in NOTHING_TO_LOAD:
+        shared = (*_SHARED, *_HUB) if draft == MTP else _SHARED  # which lies in the target's own files
         draft = _load_draft(os.fspath(draft), model, dtype, _only(shared, keywords))
     return model, draft, tokenizer
 
@@ -274,7 +275,7 @@ def _load_draft(
     name: str, target: PreTrainedModel, dtype: torch.dtype | str, keywords: Keywords
 ) -> PreTrainedModel | Head:
     hub = _only(_HUB, keywords)
-    if head := load_mtp(target, hub) if name == "mtp" else load_head(name, target, hub):
+    if head := load_mtp(target, hub) if name == MTP else load_head(name, target, hub):
         return head
     return load_model(name, dtype, target.device, **keywords)
 

@@ -79,8 +79,8 @@ def test_it_learns_how_often_a_kind_of_match_is_right_without_drafting(truth):
         passage = [*range(first, first + 9)]
         finish(lookup, passage, [])
         finish(lookup, [first + 50, *passage[:-1]], [passage[-1] if rng.random() < truth else first + 51])
-    finish(lookup, range(-20, -11), [])
-    (offer,) = lookup.offers([row_of([-1, *range(-20, -12)])])
+    finish(lookup, range(30_000, 30_009), [])
+    (offer,) = lookup.offers([row_of([99, *range(30_000, 30_008)])])
     assert offer == pytest.approx([truth], abs=0.06)
 
 

@@ -131,7 +131,7 @@ def test_rows_come_and_go(case):
     generator, rows = random.Random(0), prompts([1 + 5 * i % 17 for i in range(7)])
     answers, results = expected(case.target, rows, max_new_tokens=8), {}
     decoder = decoder_for(case, window=4)
-    decoder._parts.lengths.choose = lambda rows, refills: [
+    decoder._parts.lengths.choose = lambda rows, loop: [
         generator.randrange(min(4, row.remaining)) for row in rows
     ]
     with recording(answers) as drafted, decoder.engine(max_new_tokens=8) as engine:

@@ -6,7 +6,7 @@ from batchspec.cache.batch import MAX_DECODE_TOKENS
 from batchspec.cache.pages import common_length
 from batchspec.cache.row import prefix_keys
 from batchspec.drafters.ngrams import Ngrams
-from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.drafters.proposer import DraftCost, Lent, Proposer
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
 
@@ -19,7 +19,7 @@ class LookupSource:
     shared: bool
     cost = DraftCost(max_tokens=0)  # all that it has are offers
 
-    def open(self, *parts: object, **named: object) -> Proposer:
+    def open(self, lent: Lent) -> Proposer:
         return LookupProposer(self.shared)
 
 
@@ -31,7 +31,7 @@ class _Text:
 
 
 class LookupProposer(Proposer):
-    """Looks up in the prompts and answers of all rows, finished ones too, or unless `shared` in a row's own."""
+    """Looks up in the prompts and answers of all rows, finished ones too. Unless `shared`, in a row's own."""
 
     def __init__(self, shared: bool) -> None:
         self._shared = Ngrams() if shared else None

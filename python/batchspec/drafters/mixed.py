@@ -1,17 +1,31 @@
 """A model or a head beside a lookup. In each round, a row takes its draft from one of the two."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
 
 from batchspec.cache.batch import Batch
 from batchspec.cache.row import Row
-from batchspec.drafters.proposer import Proposer
+from batchspec.drafters.proposer import DraftCost, DraftSource, Lent, Proposer
 from batchspec.model.forward.protocol import Output
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
 from specdec_kernels.transfer import upload
+
+
+@dataclass
+class MixedSource:
+    model: DraftSource
+    lookup: DraftSource
+
+    @property
+    def cost(self) -> DraftCost:
+        return self.model.cost
+
+    def open(self, lent: Lent) -> Proposer:
+        return MixedProposer(self.model.open(lent), self.lookup.open(lent))
 
 
 class MixedProposer(Proposer):

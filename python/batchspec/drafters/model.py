@@ -10,17 +10,13 @@ from transformers import PreTrainedModel
 
 from batchspec import signals
 from batchspec.cache.batch import Batch
-from batchspec.cache.meter import Meter
-from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.drafters.proposer import DraftCost, Lent, Proposer
 from batchspec.drafters.views import ViewProposer
-from batchspec.model.facts import ModelFacts
 from batchspec.model.vision import image_token
 from batchspec.runtime.runner import Runner
-from batchspec.runtime.source import ModelSource
+from batchspec.runtime.source import ModelSource, Prepared
 from batchspec.runtime.step import Step
-from batchspec.runtime.workspace import Workspace
 from batchspec.sampling.draft import Draft
-from batchspec.sampling.sampler import Sampler
 from batchspec.sampling.sequence import Sequence
 from specdec_kernels.transfer import upload
 
@@ -41,16 +37,19 @@ class ModelDraft:
             share = max(share, len(list(draft.model.module.modules())) / len(list(self.target.modules())))
         return DraftCost(share)
 
-    def open(self, target: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
+    def open(self, lent: Lent) -> Proposer:
         draft = self.source.prepare()
-        proposer = ModelProposer(draft.open(workspace, meter), sampler, target.vocab_size)
+        return self._with_own_cache(draft, draft.open(lent.workspace, lent.meter), lent)
+
+    def _with_own_cache(self, draft: Prepared, runner: Runner, lent: Lent) -> Proposer:
+        proposer = ModelProposer(runner, lent.sampler, lent.target.vocab_size)
         return proposer if image_token(self.target) is None else ViewProposer(proposer, draft.see)
 
 
 class Guesser(Protocol):
     """Chooses a draft's tokens, as `Sampler` does."""
 
-    def foregone(self, rows: list[Sequence], ahead: int) -> list[int] | None: ...
+    def forced_tokens(self, rows: list[Sequence], ahead: int) -> list[int] | None: ...
     def guess(self, rows: list[Sequence], ahead: int, size: int) -> Step: ...
 
 
@@ -77,7 +76,7 @@ class ModelProposer(Proposer):
                     limits[members].min(),
                 )
             drafts = np.array([starts, starts + ahead])  # where each row's tokens so far begin and end
-            if known := self._sampler.foregone(going, ahead):
+            if known := self._sampler.forced_tokens(going, ahead):
                 places, values = upload(torch.from_numpy(np.array([drafts[1], known])), tokens.device)
                 tokens = tokens.scatter(0, places, values)
                 continue

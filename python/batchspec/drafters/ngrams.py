@@ -40,8 +40,8 @@ class _Order(NamedTuple):
 class Ngrams:
     """Its memory is bounded, and its time for a token is constant.
 
-    An author is any number that stands for a text. N-grams are held by their hashes, since a collision is only
-    a miss. A table is kept in the order of use, by taking out each entry that is to be changed.
+    An author is any number that stands for a text. N-grams are held by their hashes, since a collision is
+    only a miss. A table is kept in the order of use, by taking out each entry that is to be changed.
     """
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Ngrams:
         return len(self._rivals) + sum(len(order.table) for order in self._orders)
 
     def add(self, tokens: list[int], places: Iterable[int], author: int, learn: bool) -> None:
-        """Notes the tokens at these places. With `learn` it first sees which matches would have been right."""
+        """Notes the tokens at these places. With `learn` it first sees which matches were right."""
         for place in places:
             context, token, before = tuple(tokens[max(place - _LONGEST, 0) : place]), tokens[place], -1
             once = token, _ONCE, 1, 1
@@ -98,7 +98,7 @@ class Ngrams:
         return guesses, found
 
     def _followed(self, key: int, entry: Entry, token: int) -> Entry:
-        """An n-gram's entry once this token has followed it too. Of equally frequent ones, the latest wins."""
+        """An n-gram's entry once this token has followed it too. The latest follower wins a tie."""
         guess, _, count, seen = entry
         if seen == _MOST_SEEN:
             count, seen = (count + 1) // 2, (seen + 1) // 2

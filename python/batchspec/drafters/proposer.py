@@ -4,6 +4,7 @@ from collections import abc
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+from batchspec.cache.base import KVCache
 from batchspec.cache.batch import MAX_DECODE_TOKENS, Batch
 from batchspec.cache.meter import Meter
 from batchspec.cache.row import Row
@@ -70,10 +71,30 @@ class Proposer:
         return {}
 
 
+class Lent(NamedTuple):
+    """What an engine lends to its proposer."""
+
+    target: ModelFacts
+    cache: KVCache  # the target's
+    workspace: Workspace
+    sampler: Sampler
+
+    @property
+    def meter(self) -> Meter:
+        return self.cache.meter
+
+
 class DraftSource(Protocol):
     """A draft as a decoder holds it, from one engine to the next."""
 
     @property
     def cost(self) -> DraftCost: ...
 
-    def open(self, target: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer: ...
+    def open(self, lent: Lent) -> Proposer: ...
+
+
+class NoDraft:
+    cost = DraftCost(max_tokens=0)
+
+    def open(self, lent: Lent) -> Proposer:
+        return Proposer()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.row import Row
-from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.drafters.proposer import DraftCost, Lent, Proposer
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sequence import Sequence
 from specdec_kernels.transfer import upload
@@ -41,7 +41,7 @@ class DrafterSource:
     drafter: Drafter
     cost = DraftCost(per_token=False)
 
-    def open(self, *parts: object, **named: object) -> Proposer:
+    def open(self, lent: Lent) -> Proposer:
         return DrafterProposer(self.drafter)
 
 

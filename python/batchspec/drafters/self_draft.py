@@ -4,13 +4,10 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from batchspec.cache.base import KVCache
 from batchspec.drafters.model import ModelDraft, ModelProposer
-from batchspec.drafters.proposer import Proposer
-from batchspec.model.facts import ModelFacts
+from batchspec.drafters.proposer import Lent, Proposer
 from batchspec.model.weights.copy import weight_of
 from batchspec.runtime.runner import Runner
-from batchspec.runtime.workspace import Workspace
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sampler import Sampler
 from batchspec.sampling.sequence import Sequence
@@ -33,13 +30,16 @@ def why_not_self(target: PreTrainedModel, quantization: str | None) -> str | Non
 
 
 class SelfDraft(ModelDraft):
-    def open_on(self, cache: KVCache, target: ModelFacts, workspace: Workspace, sampler: Sampler) -> Proposer:
+    def open(self, lent: Lent) -> Proposer:
         """A proposer that works in the target's cache, or in its own where that could not undo its steps."""
-        draft = self.source.prepare()
-        runner, alike = draft.open(workspace, cache.meter), draft.model.facts.attention == target.attention
+        draft, target, cache = self.source.prepare(), lent.target, lent.cache
+        runner, alike = (
+            draft.open(lent.workspace, lent.meter),
+            draft.model.facts.attention == target.attention,
+        )
         if alike and cache.packs_tightly and runner.cache.packs_tightly and not target.states:
-            return _InPlaceProposer(replace(runner, cache=cache), sampler, target.vocab_size)
-        return ModelProposer(runner, sampler, target.vocab_size)
+            return _InPlaceProposer(replace(runner, cache=cache), lent.sampler, target.vocab_size)
+        return self._with_own_cache(draft, runner, lent)
 
 
 class _InPlaceProposer(ModelProposer):

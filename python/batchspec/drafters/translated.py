@@ -12,16 +12,14 @@ from transformers import PreTrainedTokenizerBase
 
 from batchspec.cache.base import KVCache
 from batchspec.cache.batch import MAX_DECODE_TOKENS
-from batchspec.cache.meter import Meter
 from batchspec.cache.pages import common_length
 from batchspec.cache.row import Row, without_media
 from batchspec.drafters.model import ModelDraft, ModelProposer
-from batchspec.drafters.proposer import Proposer
+from batchspec.drafters.proposer import Lent, Proposer
 from batchspec.drafters.vocabulary import UNSPELLABLE, Translation, Vocabulary
 from batchspec.model.facts import ModelFacts
 from batchspec.runtime.runner import Runner
 from batchspec.runtime.step import Step
-from batchspec.runtime.workspace import Workspace
 from batchspec.sampling.choice import choice, rules_of
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sampler import Sampler
@@ -36,8 +34,8 @@ class Bridge:
     def __init__(self, target: Vocabulary, draft: Vocabulary) -> None:
         self.sizes = target.size, draft.size
         self.to_draft, self.to_target = Translation(target, draft), Translation(draft, target)
-        # Sampling's noise goes by the id. So the draft chooses among the target's ids and then those that only
-        # it has, and each token that both have gets the same noise in both.
+        # Sampling's noise goes by the id. So the draft chooses among the target's ids and then those that
+        # only it has, and each token that both have gets the same noise in both.
         shared = {ours: theirs for theirs, ours in self.to_target.twins.items()}
         ids = [shared.get(token, UNSPELLABLE) for token in range(target.size)]
         self._ids = torch.tensor(ids + sorted(draft.data.keys() - shared.values()), device="cpu")
@@ -62,8 +60,9 @@ class TranslatedDraft(ModelDraft):
             self._bridge = Bridge(*map(Vocabulary, (self.tokenizer, self.draft_tokenizer), sizes))
         return self._bridge
 
-    def open(self, target: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
-        return TranslatingProposer(self.source.prepare().open(workspace, meter), self.bridge(target), sampler)
+    def open(self, lent: Lent) -> Proposer:
+        runner = self.source.prepare().open(lent.workspace, lent.meter)
+        return TranslatingProposer(runner, self.bridge(lent.target), lent.sampler)
 
 
 @dataclass(eq=False)
@@ -133,7 +132,7 @@ class _Guesser:
         self.rows: dict[Sequence, Sequence] = {}  # by their shadows
         self._choices, self._backend = bridge.choices(device), backend
 
-    def foregone(self, rows: list[Sequence], ahead: int) -> None:
+    def forced_tokens(self, rows: list[Sequence], ahead: int) -> None:
         return None
 
     def guess(self, rows: list[Sequence], ahead: int, size: int) -> Step:

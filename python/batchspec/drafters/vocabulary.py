@@ -36,7 +36,7 @@ class Translation:
     """Translates token by token, and so also takes ids that are no text, or end inside a character.
 
     It keeps the source's boundaries where it can: tokens are joined only into one that the source lacks, and
-    split only if the destination lacks them. Encoding the text anew would move the boundaries that a model chose.
+    split only if the destination lacks them. Encoding the text anew would move those that a model chose.
     """
 
     def __init__(self, source: Vocabulary, destination: Vocabulary) -> None:

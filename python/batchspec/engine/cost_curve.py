@@ -64,7 +64,7 @@ class CostCurve:
         One is expected to give way to the other between `low` and `high` tokens.
         """
         tiles = np.array(_TILES)[:, None]
-        worked = np.where(_SIZES <= 48, np.ceil(_SIZES / tiles) * tiles, _SIZES + tiles / 2)
+        worked = np.where(_SIZES <= 48, np.ceil(_SIZES / tiles) * tiles, _SIZES)
         worked = np.where(tiles > _SIZES, _SIZES, worked)  # fewer than a tile have a kernel of their own
         shapes = [np.log(at**p + worked**p) / p for at in np.geomspace(low, high, 16) for p in (1.7, 2.5, 4)]
         return cls(np.vstack(shapes), rough**2 * np.exp(-_OCTAVES_APART), 20, 0.03)

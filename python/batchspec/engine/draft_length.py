@@ -19,6 +19,7 @@ _ANSWER = 256  # tokens before an EOS, until that is measured
 _HOPE = 0.5  # standard deviations by which an uncertain cost is taken to be lower
 _PROBE_SHARE = 0.005  # of the time, spent on drafts that are not expected to pay
 _STAKE = 0.015  # of the rows' time, which may be risked on a draft without a trial
+_ODDS = 3  # by which what a trial may save must exceed what it costs
 _TRIALS, _TRIAL_TOKENS = 3, 4  # the most rounds in which one row drafts for all, and its most tokens
 _CAUGHT_UP = 2  # tokens by which a proposer trails a row that it drafted for last round, at most
 _STRAGGLING = 0.15  # the spread of the rounds that rows of one length take, if nearly all tokens are drafted
@@ -87,8 +88,8 @@ class DraftLength:
     """Picks the counts that are expected to give the most tokens a second. It learns across calls.
 
     It first decides for which rows the draft may read its backlog, which has to be repaid in later rounds.
-    Then it allocates this round's tokens. Until the target has been timed, it drafts only where that would pay
-    on the slowest device of its kind.
+    Then it allocates this round's tokens. Until the target has been timed, it drafts only where that would
+    pay on the slowest device of its kind.
     """
 
     def __init__(self, cost: DraftCost, device_type: str) -> None:
@@ -240,7 +241,10 @@ class DraftLength:
         if more and size > 1 and (self._useless or self._trials < _TRIALS):
             k, plain = seconds[more].argmin(), seconds[0, 0]
             stake = reading[more - 1] + seconds[more, k] * gained[more, k] - plain * size
-            if stake > _STAKE * plain * rows.ahead.sum() and (self._useless or gains(1)[0][more] < 0):
+            # If the draft is good, a trial costs the other rows a round's gain, and one more reading.
+            premium = (plain - seconds[more, k]) * gained[more, k] + self._reading_seconds(1, target)
+            is_gamble = stake > max(_STAKE * plain * rows.ahead.sum(), _ODDS * premium)
+            if is_gamble and (self._useless or gains(1)[0][more] < 0):
                 # One token tells if it is ever right, two what a step costs, and more what verifying does.
                 self._trials += not self._useless
                 wanted = 1 + (rows.backlogs[0] > _CAUGHT_UP)

@@ -36,13 +36,13 @@ class AutomaticLength:
     def __init__(self, policy: DraftLength) -> None:
         self._policy = policy
         self._acceptance: WeakKeyDictionary[Sequence, Ratio] = WeakKeyDictionary()
-        self._crowd = 0  # the rows of the last round with new ones, if those joined others
+        self._size_at_refill = 0  # of the last round with new rows, or 0 if all of its rows were new
 
     def choose(self, rows: list[Sequence], loop: Loop) -> list[int]:
         stats, cache, proposer = loop.meter.stats, loop.cache, loop.proposer
         if new := [row for row in rows if row not in self._acceptance]:
             self._acceptance.update({row: Ratio() for row in new})
-            self._crowd = len(rows) if len(new) < len(rows) else 0
+            self._size_at_refill = len(rows) if len(new) < len(rows) else 0
         # A draft will find as much of its backlog in shared pages as the target did.
         unshared = max(0.0, 1 - stats.num_cached_prompt_tokens / max(stats.num_prompt_tokens, 1))
         backlogs = [n if n <= 3 else max(3, round(n * unshared)) for n in map(proposer.backlog, rows)]
@@ -50,7 +50,8 @@ class AutomaticLength:
             RowState(row.remaining, backlog, self._acceptance[row], offer)
             for row, backlog, offer in zip(rows, backlogs, proposer.offers(rows), strict=True)
         ]
-        self._plan = self._policy.choose(self._states, 0 < self._crowd < 2 * len(rows), padding_of(cache))
+        refills = 0 < self._size_at_refill < 2 * len(rows)  # until half of the batch has drained
+        self._plan = self._policy.choose(self._states, refills, padding_of(cache))
         proposer.take(self._plan.looked_up)
         self._known = sum(cache.lengths(rows)) + len(rows) - cache.num_shared_tokens
         self._tokens, self._captures = sum(len(row.tokens) for row in rows), loop.workspace.num_captures

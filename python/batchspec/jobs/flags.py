@@ -4,10 +4,12 @@ import argparse
 import os
 import re
 
+from batchspec.draft_names import DRAFT_NAMES
 from batchspec.model.weights.formats import FORMATS
 
 from .settings import DEFAULT_MAX_NEW_TOKENS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 
+_DRAFT = "|".join(["NAME", *DRAFT_NAMES])
 DECODER_OPTIONS = (
     *("dtype", "device", "schedule", "layout", "batch_size", "window", "sort_by_length"),
     *("num_draft_tokens", "kv_budget", "backend", "exact", "compile"),
@@ -28,9 +30,7 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, drafts: str = "store") -> argparse.ArgumentParser:
-        usage = (
-            "%(prog)s --target NAME [--draft NAME|ngram|self|mtp] (--input FILE | --prompt TEXT) [options]"
-        )
+        usage = f"%(prog)s --target NAME [--draft {_DRAFT}] (--input FILE | --prompt TEXT) [options]"
         added = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         _decoder_flags(added.add_argument_group("decoder"), drafts)
         _input_flags(added.add_argument_group("input"))
@@ -73,7 +73,7 @@ def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> Non
     add(
         "--draft",
         action=drafts,
-        metavar="NAME|ngram|self|mtp",
+        metavar=_DRAFT,
         help="a smaller model or a head; default: none",
     )
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), help="default: the target's own")

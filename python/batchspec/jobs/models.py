@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from batchspec.draft_names import DRAFT_NAMES
+
 from .errors import JobError, first_line
 
 if TYPE_CHECKING:
     from batchspec.decoder import Decoder
 
-DRAFT_KEYWORDS = ("ngram", "self", "mtp")
 _MODEL_FILES = (
     *("*config.json", "*.safetensors", "*.bin"),
     *("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "*.model", "chat_template.*"),
@@ -25,7 +26,7 @@ def find(target: str, drafts: Iterable[str | None], options: Mapping[str, Any]) 
     """Fails early if any model cannot be found, and returns the target's version."""
     version = _version(target, options)
     for draft in drafts:
-        if draft is not None and draft not in (*DRAFT_KEYWORDS, target):
+        if draft is not None and draft not in (*DRAFT_NAMES, target):
             _version(draft, {**options, "revision": None})
     return version
 

@@ -43,7 +43,7 @@ class Sampler:
         step = choice(rules_of(rows, ahead), size, width, self.backend, exact=False)
         return step._replace(function=lambda plan, logits: (step.function(plan, logits)[0].clamp_(min=0),))
 
-    def foregone(self, rows: list[Sequence], ahead: int) -> list[int] | None:
+    def forced_tokens(self, rows: list[Sequence], ahead: int) -> list[int] | None:
         """What `guess` would give, if the grammars leave no row a choice. It then takes that call's place."""
         tokens = []
         for row in rows:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from batchspec.decoder import Decoder, assembly_of
+from batchspec.draft_names import NGRAM, SELF
 from batchspec.drafters.self_draft import why_not_self
 from batchspec.tools.compare import Comparer, Comparison, agreement
 
@@ -14,11 +15,7 @@ _WORTH_A_DRAFT = 1.05  # a smaller gain is within the noise of one run
 def drafts_without_a_model(decoder: Decoder) -> list[str]:
     """Names the drafts that a decoder's target can have with no other model."""
     parts = assembly_of(decoder)
-    return (
-        ["ngram"]
-        if why_not_self(parts.target.module, parts.options.draft_quantization)
-        else ["ngram", "self"]
-    )
+    return [NGRAM] if why_not_self(parts.target.module, parts.options.draft_quantization) else [NGRAM, SELF]
 
 
 @dataclass

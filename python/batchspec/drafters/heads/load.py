@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedModel
 
+from batchspec.draft_names import MTP
 from batchspec.drafters.heads.checkpoint import Checkpoint, HubOptions
 from batchspec.drafters.heads.dflash import ASSISTANT, DFlash, is_dflash
 from batchspec.drafters.heads.eagle3 import Eagle3, is_eagle3
@@ -50,7 +51,7 @@ def load_mtp(target: PreTrainedModel, hub: HubOptions) -> Head:
 
 def as_head(draft: object, target: PreTrainedModel) -> Head | None:
     """`draft` as a head that suits the target, or None if it is another kind of draft."""
-    if isinstance(draft, str) and draft == "mtp":
+    if isinstance(draft, str) and draft == MTP:
         return load_mtp(target, {})
     if isinstance(draft, Head):
         with _refusing("the draft cannot be used"):

@@ -9,16 +9,14 @@ from transformers import PreTrainedModel
 
 from batchspec.cache.buckets import graph_bucket
 from batchspec.cache.memory import Memory
-from batchspec.cache.meter import Meter
 from batchspec.drafters.heads.block import BlockProposer
 from batchspec.drafters.heads.chain import ChainProposer
 from batchspec.drafters.heads.dflash import DFlash
 from batchspec.drafters.heads.head import Head, place_of
 from batchspec.drafters.heads.proposer import HeadCache
-from batchspec.drafters.proposer import DraftCost, Proposer
+from batchspec.drafters.proposer import DraftCost, Lent, Proposer
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.changes import Snapshot
-from batchspec.model.facts import ModelFacts
 from batchspec.model.forward.packed import RAGGED
 from batchspec.model.model import ModelOptions
 from batchspec.model.rewrite import fusions
@@ -27,8 +25,6 @@ from batchspec.model.weights.copy import QuantizedCopy
 from batchspec.runtime.eligibility import why_not_quantized
 from batchspec.runtime.graphs import Graphs
 from batchspec.runtime.step import Executor
-from batchspec.runtime.workspace import Workspace
-from batchspec.sampling.sampler import Sampler
 from specdec_kernels.backends import load, select
 
 
@@ -63,7 +59,8 @@ class HeadSource:
             return DraftCost(share, self._head.block_size - 1, per_token=False)
         return DraftCost(share)
 
-    def open(self, target: ModelFacts, workspace: Workspace, meter: Meter, sampler: Sampler) -> Proposer:
+    def open(self, lent: Lent) -> Proposer:
+        target, workspace, sampler = lent.target, lent.workspace, lent.sampler
         device, dtype = place_of(self._target)
         if (device, dtype) != ((keys := self._head.attention[0].keys).device, keys.dtype):
             self._head = copy.deepcopy(self._head).to(device, dtype)
@@ -77,7 +74,7 @@ class HeadSource:
             network, memory, executor = self._network(device, snapshot, False), Memory(), Executor(device)
         kind = BlockProposer if isinstance(self._head, DFlash) else ChainProposer
         cache = HeadCache(
-            *(replace(target, device=device), memory, meter),
+            *(replace(target, device=device), memory, lent.meter),
             *(self._options.prefix_sharing and not target.states, graph_bucket if replays else None),
             heads=[heads for layer in network.attention for heads in (layer.keys, layer.values)],
             lookahead=kind.lookahead,
