@@ -41,7 +41,8 @@ def test_every_kind_of_prompt_matches_and_nothing_of_the_callers_changes():
     target, tokenizer = tiny_chat.model(), tiny_chat.tokenizer()
     target.generation_config.do_sample = True
     before = target.generation_config.to_dict()
-    decoder = batchspec.Decoder(target, tiny_chat.model(), tokenizer, batch_size=2, num_draft_tokens=2)
+    options = {"batch_size": 2, "num_draft_tokens": 2, "draft_quantization": None}
+    decoder = batchspec.Decoder(target, tiny_chat.model(), tokenizer, **options)
     prompts = ["some text", [{"role": "user", "content": "hi"}], [4, 5, 6]]
 
     comparison = compare(decoder, iter(prompts), 6, repeats=2)

@@ -19,7 +19,6 @@ _ANSWER = 256  # tokens before an EOS, until that is measured
 _HOPE = 0.5  # standard deviations by which an uncertain cost is taken to be lower
 _PROBE_SHARE = 0.005  # of the time, spent on drafts that are not expected to pay
 _STAKE = 0.015  # of the rows' time, which may be risked on a draft without a trial
-_ODDS = 3  # by which what a trial may save must exceed what it costs
 _TRIALS, _TRIAL_TOKENS = 3, 4  # the most rounds in which one row drafts for all, and its most tokens
 _CAUGHT_UP = 2  # tokens by which a proposer trails a row that it drafted for last round, at most
 _STRAGGLING = 0.15  # the spread of the rounds that rows of one length take, if nearly all tokens are drafted
@@ -214,7 +213,8 @@ class DraftLength:
     ) -> tuple[Flags, Counts]:
         """The rows that may draft: those that are caught up, and those for which catching up pays.
 
-        Where that is a gamble, one row first drafts alone. The counts are those of such a trial.
+        Where that is a gamble, one row first drafts alone, and the counts are those of this trial. On a GPU a
+        trial would cost more than it can save: the others' drafts for a round, and graphs of its own.
         """
         ready, trial = rows.backlogs <= _CAUGHT_UP, np.zeros_like(rows.remaining)
         if ready.all():
@@ -238,13 +238,10 @@ class DraftLength:
         # Hope that would have backlogs read must wait until it costs little of all the time so far.
         saved, seconds = gains(-_HOPE * min(1, self._rounds / 200))
         more = int(saved.argmax())
-        if more and size > 1 and (self._useless or self._trials < _TRIALS):
+        if more and size > 1 and self._on_cpu and (self._useless or self._trials < _TRIALS):
             k, plain = seconds[more].argmin(), seconds[0, 0]
             stake = reading[more - 1] + seconds[more, k] * gained[more, k] - plain * size
-            # If the draft is good, a trial costs the other rows a round's gain, and one more reading.
-            premium = (plain - seconds[more, k]) * gained[more, k] + self._reading_seconds(1, target)
-            is_gamble = stake > max(_STAKE * plain * rows.ahead.sum(), _ODDS * premium)
-            if is_gamble and (self._useless or gains(1)[0][more] < 0):
+            if stake > _STAKE * plain * rows.ahead.sum() and (self._useless or gains(1)[0][more] < 0):
                 # One token tells if it is ever right, two what a step costs, and more what verifying does.
                 self._trials += not self._useless
                 wanted = 1 + (rows.backlogs[0] > _CAUGHT_UP)
