@@ -119,7 +119,7 @@ class Simulation:
 
     def __post_init__(self):
         self.rng, self.speed = random.Random(self.seed), 0.0
-        self.cost = self.head or DraftCost(self.machine.share)
+        self.cost = self.head or DraftCost(self.machine.share, packs_prompts=not self.machine.aligned)
         self.seen, self.read, self.lengths, self.sizes = set(), 0, [], []
         self.workspace = SimpleNamespace(num_captures=0)
         self.cache = self.cache_of("target")

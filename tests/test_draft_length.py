@@ -68,11 +68,7 @@ def test_a_first_call_is_close_to_the_best_fixed_k(name):
 )
 def test_a_gpu_is_close_to_the_best_fixed_k(name, work, batch):
     """Where reading a short answer's prompt does not pay, a first call has to try it to find that out."""
-    runs = {
-        "calls": 2,
-        "seeds": 2 if work == "early ends" and batch < 32 else 1,
-    }  # whose luck differs by a tenth
-    first, later = over_best_fixed_k(MACHINES[name], batch, WORKLOADS[work](batch), **runs, agreement=0.75)
+    first, later = over_best_fixed_k(MACHINES[name], batch, WORKLOADS[work](batch), calls=2, agreement=0.75)
     assert first > (0.95 if "batch" in work else 0.87) and later > 0.95
 
 

@@ -35,7 +35,7 @@ class ModelDraft:
         if self.target.device.type != "cpu" and draft.why_not_graphs:
             # Launching its kernels then takes longer than reading its weights.
             share = max(share, len(list(draft.model.module.modules())) / len(list(self.target.modules())))
-        return DraftCost(share)
+        return DraftCost(share, packs_prompts=not draft.model.facts.why_not_ragged)
 
     def open(self, lent: Lent) -> Proposer:
         draft = self.source.prepare()

@@ -20,6 +20,7 @@ class DraftCost(NamedTuple):
     share: float = 0.0  # a first guess at one draft forward's time over the target's
     max_tokens: int = MAX_DECODE_TOKENS - 1  # that it can draft for a row in a round, apart from offers
     per_token: bool = True  # one forward for each token; False if any k costs the same
+    packs_prompts: bool = True  # False if prompts of unlike lengths take a forward each
 
 
 class Budgeted(Protocol):

@@ -169,7 +169,8 @@ class DraftLength:
             self._credit += _PROBE_SHARE * (done.target.prefill + done.target.decode) - spent
         backlogs = [row.backlog for row, count in zip(done.rows, done.proposed, strict=True) if count]
         if draft.prefill and any(backlogs):
-            self._reading.add(sum(backlogs), draft.prefill)
+            forwards = 1 if self._cost.packs_prompts else max(1, sum(n > _CAUGHT_UP for n in backlogs))
+            self._reading.add(sum(backlogs) / forwards, draft.prefill / forwards)
         first = int(bool(draft.joined and draft.prefill))  # the first step that was timed by itself
         counts = [count if self._cost.per_token else min(count, 1) for count in done.proposed]
         if (steps := max(counts) - first) > 0 and draft.decode and self.target.is_warm:
@@ -223,7 +224,10 @@ class DraftLength:
         rows, least = _Rows._make(column[order] for column in rows), int(ready.sum())
         fed, gained, rest = self._forecast(rows, least, refills, target)
         size, widths = len(order), np.arange(fed.shape[1]) * self._filled.estimate(1.0, 1)
-        reading = self._reading_seconds(rows.backlogs[least:].cumsum(), target)
+        if self._cost.packs_prompts:
+            reading = self._reading_seconds(rows.backlogs[least:].cumsum(), target)
+        else:
+            reading = self._reading_seconds(rows.backlogs[least:], target).cumsum()
         # The draft is no help with the tokens that a lookup would have found.
         ahead = (rows.ahead[least:] - 1).cumsum() * (1 - self._found.estimate(0, 16))
 
