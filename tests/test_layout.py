@@ -16,6 +16,7 @@ LAYERS = [
     ("hf", "assembly"),
     ("drafting",),
     ("loading", "options"),
+    ("checkpoints",),
     ("requests",),
     ("engine",),
     ("drafters",),

@@ -104,6 +104,8 @@ class Decoder:
         *,
         dtype: torch.dtype | str = "auto",
         device: torch.device | str | None = None,
+        quantization: str | None = None,
+        gguf_file: str | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -113,7 +115,10 @@ class Decoder:
         experts_implementation: str | None = None,
         **options: Any,
     ) -> "Decoder":
-        """Load the models and the target's tokenizer by name or folder.
+        """Load the models and the target's tokenizer by name, folder or the path of a GGUF file.
+
+        On a CPU, GGUF, GPTQ, AWQ and compressed-tensors weights stay packed, and `quantization` rounds a
+        float target to "int8" or "int4".
 
         `device` defaults to a GPU if there is one, and "auto" spreads the target over all of them. The
         other named keywords are transformers'. `options` are the decoder's, and transformers' other loading
@@ -124,6 +129,7 @@ class Decoder:
         keywords = loading.take_keywords(options, asdict(Options()))
         options = asdict(Options(**options))  # a bad option should not cost a download
         keywords |= {
+            "gguf_file": gguf_file,
             "revision": revision,
             "token": token,
             "cache_dir": cache_dir,
@@ -132,7 +138,9 @@ class Decoder:
             "attn_implementation": attn_implementation,
             "experts_implementation": experts_implementation,
         }
-        model, loaded, tokenizer = loading.load_pair(target, draft, tokenizer, dtype, device, keywords)
+        model, loaded, tokenizer = loading.load_pair(
+            target, draft, tokenizer, dtype, device, keywords, quantization
+        )
         draft_tokenizer = draft_tokenizer or loading.load_draft_tokenizer(draft, loaded, keywords)
         decoder = cls(model, loaded, tokenizer, **options, draft_tokenizer=draft_tokenizer)
         if not isinstance(tokenizer, ProcessorMixin):  # text needs neither Pillow nor torchvision

@@ -24,10 +24,14 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from batchspec.checkpoints.build import Contents, build
+from batchspec.checkpoints.load import folder_contents, gguf_contents, open_gguf
+from batchspec.checkpoints.names import locate_gguf
 from batchspec.draft_names import DRAFT_NAMES, MTP, NOTHING_TO_LOAD
 from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import load_head, load_mtp
 from batchspec.errors import UnsupportedModelError
+from batchspec.model.weights.formats import FORMATS
 from batchspec.model.wrappers import unwrap
 from batchspec.requests.settings import suggest
 
@@ -39,6 +43,9 @@ _HUB = (*_ACCESS, "revision", "subfolder")
 _SOURCE = (*_HUB, "trust_remote_code", "code_revision", "gguf_file")  # for a config or a tokenizer
 _SHARED = (*_ACCESS, "trust_remote_code", "attn_implementation")  # with a draft
 _PLACEMENT = ("device_map", "distributed_config", "tp_plan", "tp_size")
+# Packed weights are loaded with these, and not at all with the next.
+_FOR_PACKED = ("attn_implementation", "experts_implementation", "generation_config", "key_mapping")
+_NOT_FOR_PACKED = ("quantization_config", "distributed_config", "tp_plan", "tp_size", "max_memory")
 _WITH_VISION_TOWER = ("qwen3_5", "qwen3_5_moe")
 # transformers takes any other keyword for a field of the config, and so would take a mistyped option.
 KEYWORDS = (
@@ -78,7 +85,8 @@ def load_pair(
     dtype: torch.dtype | str,
     device: torch.device | str | None,
     keywords: Keywords,
-) -> tuple[PreTrainedModel, Any, PreTrainedTokenizerBase]:
+    quantization: str | None = None,
+) -> tuple[PreTrainedModel, Any, PreTrainedTokenizerBase | None]:
     """Loads the target, a draft that is given by name, and the tokenizer unless there is one already.
 
     The configs come first, so that a model of the wrong kind costs no download of weights.
@@ -86,13 +94,17 @@ def load_pair(
     keywords = {name: value for name, value in keywords.items() if value is not None}
     if (older_name := keywords.pop("torch_dtype", None)) and dtype == "auto":
         dtype = older_name
-    _placement(dtype, device, keywords)
-    _auto_class(*_base_of(target, keywords) or (target, keywords))
+    _check_quantization(quantization, keywords | _placement(dtype, device, keywords))
+    if not locate_gguf(target, keywords.get("gguf_file")):
+        _auto_class(*_base_of(target, keywords) or (target, keywords))
     if is_name(draft) and draft not in DRAFT_NAMES:
-        stored = _read_json(draft, "config.json", _only(_ACCESS, keywords)) or {}
-        _refuse_encoder_decoder(draft, stored.get("is_encoder_decoder"))
+        if place := locate_gguf(draft):
+            open_gguf(*place, _only(_ACCESS, keywords))
+        else:
+            stored = _read_json(draft, "config.json", _only(_ACCESS, keywords)) or {}
+            _refuse_encoder_decoder(draft, stored.get("is_encoder_decoder"))
     tokenizer = tokenizer or load_tokenizer(target, **keywords)
-    model = load_model(target, dtype, device, **keywords)
+    model = load_model(target, dtype, device, quantization, **keywords)
     if is_name(draft) and draft not in NOTHING_TO_LOAD:
         shared = (*_SHARED, *_HUB) if draft == MTP else _SHARED  # which lies in the target's own files
         draft = _load_draft(os.fspath(draft), model, dtype, _only(shared, keywords))
@@ -100,16 +112,27 @@ def load_pair(
 
 
 def load_model(
-    name: str, dtype: torch.dtype | str, device: torch.device | str | None, **keywords: Any
+    name: str,
+    dtype: torch.dtype | str,
+    device: torch.device | str | None,
+    quantization: str | None = None,
+    **keywords: Any,
 ) -> PreTrainedModel:
     """Loads a causal language model, a multimodal model around one, or either with the adapter in `name`."""
     keywords = {keyword: value for keyword, value in keywords.items() if value is not None}
     keywords |= _placement(dtype, device, keywords)
+    if place := locate_gguf(name, keywords.get("gguf_file")):
+        name, keywords["gguf_file"] = place
     base, options = _base_of(name, keywords) or (name, keywords)
     own = keywords.get("adapter_kwargs", {})
     # The search for an adapter goes by these alone.
     options = options | {"adapter_kwargs": _only(_HUB, options) | (own if base == name else {})}
-    model = _auto_class(base, options).from_pretrained(base, **_without_prompt(options))
+    if contents := _packable(base, quantization, options):
+        model = build(contents, dtype, quantization, _only(_FOR_PACKED, options))
+    elif quantization:
+        raise ValueError(f'quantization="{quantization}" cannot round {base}, which only transformers loads')
+    else:
+        model = _auto_class(base, options).from_pretrained(base, **_without_prompt(options))
     if base != name:
         hub = _only(_HUB, keywords) | own
         # transformers 5.17 does not look for an adapter in a folder's subfolder.
@@ -120,8 +143,47 @@ def load_model(
     return model
 
 
-def load_tokenizer(name: str, **keywords: Any) -> PreTrainedTokenizerBase:
+def _packable(name: str, quantization: str | None, keywords: Keywords) -> Contents | None:
+    """A checkpoint's contents, if it is to be loaded into packed weights and not by transformers."""
+    hub, config = _only(_HUB, keywords), keywords.get("config")
+    gguf = keywords.get("gguf_file") and open_gguf(name, keywords["gguf_file"], hub)
+    if _why_not_packed(keywords):
+        return None
+    if gguf:
+        return gguf_contents(gguf, config and _config(name, keywords | {"gguf_file": None}))
+    config = _config(name, keywords)
+    return folder_contents(
+        name, _auto_class(name, {"config": config}), config, bool(quantization), hub, keywords
+    )
+
+
+def _why_not_packed(keywords: Keywords) -> str | None:
+    """Why these keywords, which include the placement, leave a quantised checkpoint to transformers."""
+    if others := list(_only(_NOT_FOR_PACKED, keywords)):
+        return f"cannot go with {others[0]}"
+    if (dtype := str(keywords["dtype"]).removeprefix("torch.")) in ("float64", "double"):
+        return f"cannot go with dtype={dtype}"
+    places = given.values() if isinstance(given := keywords.get("device_map"), dict) else [given]
+    spreads = ("auto", "balanced", "balanced_low_0", "sequential")
+    if all(not torch.accelerator.is_available() if one in spreads else str(one) == "cpu" for one in places):
+        return None
+    return (
+        'is for a CPU, so give device="cpu". On a GPU, load a GPTQ, AWQ, FP8 or compressed-tensors '
+        "checkpoint, or pass transformers' quantization_config, such as bitsandbytes' or torchao's"
+    )
+
+
+def _check_quantization(quantization: str | None, keywords: Keywords) -> None:
+    if quantization not in (None, *FORMATS):
+        raise ValueError(f"quantization must be one of {(*FORMATS, None)}, not {quantization!r}")
+    if quantization and (reason := _why_not_packed(keywords)):
+        raise ValueError(f'quantization="{quantization}" {reason}')
+
+
+def load_tokenizer(name: str, **keywords: Any) -> PreTrainedTokenizerBase | None:
     """Loads a model's tokenizer. A subfolder without one has its repository's, and an adapter its base's."""
+    if place := locate_gguf(name, keywords.get("gguf_file")):
+        return open_gguf(*place, _only(_HUB, keywords)).tokenizer()
     base = _base_of(name, keywords)
     places = [(name, keywords), *[(name, keywords | {"subfolder": ""})] * bool(keywords.get("subfolder"))]
     found = (place for place in places if _read_json(place[0], "tokenizer_config.json", place[1]) is not None)
@@ -206,11 +268,15 @@ def _refuse_encoder_decoder(name: str, is_one: bool | None) -> None:
         raise UnsupportedModelError(f"{name} is not supported: it is an encoder-decoder model")
 
 
+def _config(name: str, keywords: Keywords) -> PreTrainedConfig:
+    if isinstance(config := keywords.get("config", name), PreTrainedConfig):
+        return config
+    return AutoConfig.from_pretrained(config, **_without_prompt(_only(_SOURCE, keywords)))
+
+
 def _auto_class(name: str, keywords: Keywords) -> type[AutoModelForCausalLM]:
     """The class that loads a model, by its config. Refuses a model that is of no kind that we decode."""
-    config = keywords.get("config", name)
-    if not isinstance(config, PreTrainedConfig):
-        config = AutoConfig.from_pretrained(config, **_without_prompt(_only(_SOURCE, keywords)))
+    config = _config(name, keywords)
     _refuse_encoder_decoder(name, config.is_encoder_decoder)
     # Where a checkpoint serves both, the causal class may leave its vision tower on disk. That suits the
     # families whose images we cannot read.
@@ -227,7 +293,7 @@ def _auto_class(name: str, keywords: Keywords) -> type[AutoModelForCausalLM]:
 
 def _base_of(name: str, keywords: Keywords) -> tuple[str, Keywords] | None:
     """If `name` holds an adapter alone, its base model and the keywords for that, which lies elsewhere."""
-    if _read_json(name, "config.json", keywords) is not None:
+    if keywords.get("gguf_file") or _read_json(name, "config.json", keywords) is not None:
         return None
     if (adapter := _read_json(name, "adapter_config.json", keywords)) is None:
         return None
@@ -275,6 +341,8 @@ def _load_draft(
     name: str, target: PreTrainedModel, dtype: torch.dtype | str, keywords: Keywords
 ) -> PreTrainedModel | Head:
     hub = _only(_HUB, keywords)
+    if locate_gguf(name):
+        return load_model(name, dtype, target.device, **keywords)
     if head := load_mtp(target, hub) if name == MTP else load_head(name, target, hub):
         return head
     return load_model(name, dtype, target.device, **keywords)
@@ -285,7 +353,7 @@ def load_draft_tokenizer(name: object, draft: object, keywords: Keywords) -> Pre
     shared = _only(_SHARED, keywords)
     if not isinstance(name, str | os.PathLike) or not isinstance(draft, PreTrainedModel):
         return None
-    if _read_json(os.fspath(name), "tokenizer_config.json", shared) is None:
+    if not locate_gguf(name) and _read_json(os.fspath(name), "tokenizer_config.json", shared) is None:
         return None
     with contextlib.suppress(OSError, ValueError, ImportError):  # the draft then has the target's tokens
         return _unless_empty(load_tokenizer(os.fspath(name), **shared))
@@ -297,6 +365,8 @@ def local_tokenizer(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
     if not model.name_or_path:
         return None
     try:
+        if locate_gguf(model.name_or_path):
+            return load_tokenizer(model.name_or_path, local_files_only=True)
         tokenizer = AutoTokenizer.from_pretrained(
             model.name_or_path, local_files_only=True, trust_remote_code=False
         )
@@ -305,6 +375,6 @@ def local_tokenizer(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
     return _unless_empty(tokenizer)
 
 
-def _unless_empty(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase | None:
+def _unless_empty(tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase | None:
     """The tokenizer, unless it has only its special tokens, as one may that loaded without its files."""
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
+    return tokenizer if tokenizer and len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None

@@ -13,6 +13,7 @@ from batchspec.cache.batch import Batch
 from batchspec.drafters.proposer import DraftCost, Lent, Proposer
 from batchspec.drafters.views import ViewProposer
 from batchspec.model.vision import image_token
+from batchspec.model.weights.copy import bytes_per_weight
 from batchspec.runtime.runner import Runner
 from batchspec.runtime.source import ModelSource, Prepared
 from batchspec.runtime.step import Step
@@ -30,8 +31,7 @@ class ModelDraft:
     def cost(self) -> DraftCost:
         draft = self.source.prepare()
         share = draft.model.module.num_parameters() / self.target.num_parameters()
-        if draft.model.layers:
-            share *= (0.6 if self.source.options.quantization == "int4" else 1) / self.target.dtype.itemsize
+        share *= bytes_per_weight(draft.model.module, draft.model.layers) / bytes_per_weight(self.target)
         if self.target.device.type != "cpu" and draft.why_not_graphs:
             # Launching its kernels then takes longer than reading its weights.
             share = max(share, len(list(draft.model.module.modules())) / len(list(self.target.modules())))

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from batchspec.drafters.model import ModelDraft, ModelProposer
 from batchspec.drafters.proposer import Lent, Proposer
-from batchspec.model.weights.copy import weight_of
+from batchspec.model.weights.copy import packed_of, weight_of
 from batchspec.runtime.runner import Runner
 from batchspec.sampling.draft import Draft
 from batchspec.sampling.sampler import Sampler
@@ -24,7 +24,9 @@ def why_not_self(target: PreTrainedModel, quantization: str | None) -> str | Non
     ):
         return "the target is already 4-bit or less, so its copy would be no faster"
     output = target.get_output_embeddings()
-    if all(weight_of(part) is None for part in target.modules() if part is not output):
+    if all(
+        weight_of(part) is None and not packed_of(part) for part in target.modules() if part is not output
+    ):
         return "the target has no linear layers in fp32, fp16 or bf16"
     return "with draft_quantization=None the draft would be the target itself" if not quantization else None
 

@@ -6,7 +6,7 @@ None of them waits for the device, so all can be captured in a CUDA graph.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -141,6 +141,8 @@ def rms_norm(
 
 
 def linear(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if product := getattr(weight, "packed_linear", None):
+        return cast(Tensor | None, product(x, bias))
     plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided and weight.dim() == 2
     if not plain or x.dtype not in DTYPES or weight.dtype != x.dtype or 1 not in weight.stride():
         return None

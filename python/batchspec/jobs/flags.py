@@ -14,7 +14,7 @@ DECODER_OPTIONS = (
     *("dtype", "device", "schedule", "layout", "batch_size", "window", "sort_by_length"),
     *("num_draft_tokens", "kv_budget", "backend", "exact", "compile"),
     *("cuda_graphs", "prefix_sharing", "draft_quantization"),
-    *("revision", "cache_dir", "local_files_only", "trust_remote_code"),
+    *("quantization", "gguf_file", "revision", "cache_dir", "local_files_only", "trust_remote_code"),
     *("attn_implementation", "experts_implementation"),
 )
 # Each is JSON, or the name of a file of it.
@@ -69,7 +69,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> None:
     add = group.add_argument
-    add("--target", required=True, metavar="NAME", help="a model on the Hub, or its folder")
+    add("--target", required=True, metavar="NAME", help="a model on the Hub, its folder, or a GGUF file")
     add(
         "--draft",
         action=drafts,
@@ -77,6 +77,8 @@ def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> Non
         help="a smaller model or a head; default: none",
     )
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), help="default: the target's own")
+    add("--quantization", choices=tuple(FORMATS), help="round a float target's weights, on a CPU")
+    add("--gguf-file", metavar="FILE", help="in the target's folder or repository")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--batch-size", type=_positive, metavar="N", help="rows per forward")
     add("--num-draft-tokens", type=_draft_length, metavar="N|auto", help="per row and round")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from batchspec.progress import bar, rates
@@ -25,6 +24,7 @@ from .settings import DEFAULT_MAX_NEW_TOKENS, ORIGINAL_ROW_SETTINGS
 from .source import Source, from_file, from_prompts
 
 OUTPUT_FORMATS = {"jsonl": JSONL, "openai": openai.RESULTS}
+_WEIGHTS_AND_KERNELS = ("quantization", "attn_implementation", "experts_implementation")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Job:
             "keep": list(reader.keep) or None,
             "output_format": None if self.output_format == "jsonl" else self.output_format,
             "row_settings": None if reader.settings == ORIGINAL_ROW_SETTINGS else reader.settings,
-            **{name: self.options.get(name) for name in ("attn_implementation", "experts_implementation")},
+            **{name: self.options.get(name) for name in _WEIGHTS_AND_KERNELS},
         }
         return {
             "input": source.digest,
@@ -100,7 +100,8 @@ def run(
     if name := next((name for name in job.reader.keep if name in format.fields), None):
         raise JobError(f"--keep {name}: a record has that field; --keep {name.title()} copies it beside")
     inputs = [*filter(None, [job.input]), *job.setting_files]
-    inputs += [str(file) for name in (job.target, job.draft) if name for file in models.files(Path(name))]
+    inputs += map(str, models.files(job.target, job.options.get("gguf_file")))
+    inputs += map(str, models.files(job.draft) if job.draft else ())
     with ExitStack() as stack:
         output = stack.enter_context(open_output(path, format, inputs, resume, overwrite))
         file = output if isinstance(output, OutputFile) else None
@@ -158,7 +159,7 @@ def _cut(output: Output) -> str:
 
 
 def _absolute(name: str) -> str:
-    return os.path.abspath(name) if name not in models.DRAFT_KEYWORDS and os.path.isdir(name) else name
+    return os.path.abspath(name) if name not in models.DRAFT_KEYWORDS and os.path.exists(name) else name
 
 
 def _review_fields(reader: Reader) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from batchspec.checkpoints.names import gguf_parts, is_local, locate_gguf
 from batchspec.draft_names import DRAFT_NAMES
 
 from .errors import JobError, first_line
@@ -27,20 +28,39 @@ def find(target: str, drafts: Iterable[str | None], options: Mapping[str, Any]) 
     version = _version(target, options)
     for draft in drafts:
         if draft is not None and draft not in (*DRAFT_NAMES, target):
-            _version(draft, {**options, "revision": None})
+            _version(draft, {**options, "revision": None, "gguf_file": None})
     return version
 
 
 def _version(name: str, options: Mapping[str, Any]) -> str:
-    """Identifies a model's version: by a digest of its folder, or by its commit on the Hub."""
+    """Identifies a model's version: by a digest of its files, or by its commit on the Hub."""
+    if place := _locate(name, options.get("gguf_file")):
+        return _gguf_version(*place, options)
     folder = Path(name)
     if folder.is_dir():
         if not any(folder.glob("*config.json")):
-            raise JobError(f"{name} is not a model's folder: it has no config.json")
-        return _digest(folder)
-    if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            hint = "; name its GGUF file" * any(folder.glob("*.gguf"))
+            raise JobError(f"{name} is not a model's folder: it has no config.json{hint}")
+        return _digest(files(name))
+    if is_local(name):
         raise JobError(f"{name} is not a folder")
-    return _commit(name, options)
+    return _commit(name, options, ("config.json", "adapter_config.json"))
+
+
+def _gguf_version(name: str, file: str, options: Mapping[str, Any]) -> str:
+    if not is_local(name):
+        return f"{_commit(name, options, [file])}/{gguf_parts(file)[0]}"
+    paths = [Path(name, part) for part in gguf_parts(file)]
+    if absent := [path for path in paths if not path.is_file()]:
+        raise JobError(f"{absent[0]} is not a file")
+    return _digest(paths)
+
+
+def _locate(name: str, gguf_file: str | None) -> tuple[str, str] | None:
+    try:
+        return locate_gguf(name, gguf_file)
+    except ValueError as error:
+        raise JobError(str(error)) from error
 
 
 def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
@@ -57,15 +77,18 @@ def load(target: str, draft: str | None, options: Mapping[str, Any]) -> Decoder:
         raise JobError(f"cannot load the decoder: {first_line(error)}") from error
 
 
-def files(folder: Path) -> list[Path]:
-    """Lists the files of a folder that a model is loaded from."""
+def files(name: str, gguf_file: str | None = None) -> list[Path]:
+    """Lists the local files that a model is loaded from."""
+    if place := _locate(name, gguf_file):
+        return [path for part in gguf_parts(place[1]) if (path := Path(place[0], part)).is_file()]
+    folder = Path(name)
     return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
 
 
-def _digest(folder: Path) -> str:
+def _digest(paths: Iterable[Path]) -> str:
     """Hashes a model's files. Of one that is over 64 MiB, that much is sampled, evenly."""
     digest = hashlib.sha256()
-    for path in files(folder):
+    for path in paths:
         size = path.stat().st_size
         digest.update(f"{path.name!a} {size}".encode())
         with path.open("rb") as file:
@@ -75,7 +98,8 @@ def _digest(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _commit(name: str, options: Mapping[str, Any]) -> str:
+def _commit(name: str, options: Mapping[str, Any], wanted: Sequence[str]) -> str:
+    """The commit of a repository that has one of the wanted files."""
     from huggingface_hub import errors, hf_hub_download, logging, try_to_load_from_cache
 
     place: dict[str, Any] = {option: options.get(option) for option in ("revision", "cache_dir")}
@@ -84,12 +108,13 @@ def _commit(name: str, options: Mapping[str, Any]) -> str:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        for file in ("config.json", "adapter_config.json"):
+        for file in wanted:
             try:
-                return Path(hf_hub_download(name, file, local_files_only=offline, **place)).parent.name
+                path = Path(hf_hub_download(name, file, local_files_only=offline, **place))
+                return path.parents[file.count("/")].name
             except errors.RemoteEntryNotFoundError:
                 continue
-        reason = "has no config.json, so transformers cannot load it"
+        reason = f"has no {wanted[0]}, so transformers cannot load it"
     except errors.RevisionNotFoundError:
         reason = f"has no revision {place['revision']}"
     except errors.GatedRepoError:
@@ -98,8 +123,8 @@ def _commit(name: str, options: Mapping[str, Any]) -> str:
         reason = "is neither a folder nor a model on the Hub; if it is private, run `hf auth login`"
     # Network faults arrive as the types of whichever HTTP client this release of the library uses.
     except Exception:
-        if isinstance(cached := try_to_load_from_cache(name, "adapter_config.json", **place), str):
-            return Path(cached).parent.name
+        if isinstance(cached := try_to_load_from_cache(name, wanted[-1], **place), str):
+            return Path(cached).parents[wanted[-1].count("/")].name
         reason = "is not a folder or in the local cache"
         reason += "" if offline else ", and the Hub cannot be reached"
     finally:

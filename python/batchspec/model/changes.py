@@ -24,17 +24,24 @@ class Snapshot:
             code and settings, which a switch of adapter changes.
         hooks: the forward hooks, which graphs and compiled layers would skip.
         contents: what a copy of the weights rests on: a number for each weight, by its `id`. It is empty
-            unless a `checksum_backend` is given.
+            unless a `checksum_backend` is given, and without `matrices` it has only norms and biases.
     """
 
-    def __init__(self, *roots: nn.Module, exact: bool = False, checksum_backend: str | None = None) -> None:
+    def __init__(
+        self,
+        *roots: nn.Module,
+        exact: bool = False,
+        checksum_backend: str | None = None,
+        matrices: bool = True,
+    ) -> None:
         self._modules = modules = [module for root in roots for module in root.modules()]
         self._weights = [w for module in modules for w in module._parameters.values() if w is not None]
         self._addresses = list(map(Tensor.data_ptr, self._weights))
         self._next_hook, self.hooks = RemovableHandle.next_id, _hooks(modules)
         self.kind = [_kind(root) for root in roots], exact and (list(map(_classes, modules)), self.hooks)
         self.wiring = _wiring(modules)
-        self.contents = _contents(self._weights, checksum_backend) if checksum_backend else {}
+        followed = [weight for weight in self._weights if matrices or weight.dim() < 2]
+        self.contents = _contents(followed, checksum_backend) if checksum_backend else {}
 
     @property
     def has_live_hooks(self) -> bool:

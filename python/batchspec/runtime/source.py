@@ -26,6 +26,8 @@ from batchspec.model.probe.verdict import probe
 from batchspec.model.rewrite.clone import replaced_forward
 from batchspec.model.vision import ModelInputs, Vision
 from batchspec.model.weights.copy import QuantizedCopy
+from batchspec.model.weights.formats import FORMATS
+from batchspec.model.weights.packed import packed_tensors
 from batchspec.model.wrappers import check_adapters, finish_loading, unwrap
 from batchspec.runtime.compiled import CompiledForward
 from batchspec.runtime.eligibility import why_not_graphs, why_not_quantized
@@ -102,18 +104,22 @@ class ModelSource:
             options, device = self.options, self.module.get_input_embeddings().weight.device
             not_quantized = why_not_quantized(options, device)
             copies = not not_quantized or (options.merges and options.cuda_graphs)
-            backend = options.compute_backend if copies else None
-            snapshot = Snapshot(self.module, exact=options.exact, checksum_backend=backend)
+            is_packed = bool(packed_tensors(self.module))
+            backend = options.compute_backend if copies or is_packed else None
+            snapshot = Snapshot(
+                self.module, exact=options.exact, checksum_backend=backend, matrices=bool(copies)
+            )
 
             model = self._probed.get(snapshot.kind, lambda: probe(self.module, options))
             if not model.facts.why_not_ragged and (name := replaced_forward(self.module)):
                 model = model.aligned(f"the forward of {name} has been replaced")
-            if not_quantized:
+            why_floats = None if is_packed else not_quantized
+            if why_floats:
                 self._copy, self._native = None, Derived()
             else:
-                model = self._quantized(model, snapshot)
+                model = self._quantized(model, snapshot, None if not_quantized else options.quantization)
             basis = snapshot.kind, snapshot.wiring, snapshot.hooks, snapshot.contents
-            native = not_quantized or self._native.get(
+            native = why_floats or self._native.get(
                 basis, lambda: _or_why_not(native_forward, model, snapshot)
             )
             compiled = self._compiled(model, snapshot) if isinstance(native, str) else None
@@ -127,11 +133,11 @@ class ModelSource:
                 self._vision,
             )
 
-    def _quantized(self, model: Model, snapshot: Snapshot) -> Model:
-        format = self.options.quantization or "auto"
-        self._copy = self._copy or QuantizedCopy(format, self.options.compute_backend)
+    def _quantized(self, model: Model, snapshot: Snapshot, format: str | None) -> Model:
+        if self._copy is None or self._copy.format != format:
+            self._copy = QuantizedCopy(format, self.options.compute_backend)
         layers = self._copy.follow(self.module, snapshot)
-        if not layers and format != "auto":
+        if not layers and format in FORMATS:
             raise ValueError(f'draft_quantization="{format}" needs linear layers in fp32, fp16 or bf16')
         return replace(model, layers=layers)
 

@@ -1,5 +1,6 @@
 """What a target and its draft get from a decoder, and the reason for each thing that they do not."""
 
+from collections import Counter
 from dataclasses import replace
 
 from batchspec.assembly import Assembly
@@ -7,6 +8,8 @@ from batchspec.decoder import Decoder, assembly_of
 from batchspec.drafters.model import ModelDraft
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.vision import image_token
+from batchspec.model.weights.formats import FORMATS
+from batchspec.model.weights.packed import PackedTensor, packed_tensors
 from batchspec.requests.images import sample
 from batchspec.runtime.source import ModelSource, Prepared
 from specdec_kernels.backends import select
@@ -17,15 +20,13 @@ def report(decoder: Decoder, draft: str | None) -> str:
     lines = [
         *_describe(parts.target.prepare()),
         *_describe_images(parts.target.prepare(), parts),
+        *_describe_weights(parts.target.prepare()),
         _line("exact", _why_not_exact(parts.target), "yes" if parts.options.exact else "yes, with --exact"),
     ]
     if isinstance(parts.draft, ModelDraft):
         lines += _describe(prepared := parts.draft.source.prepare())
         lines += _describe_images(prepared, parts)
-        if prepared.model.options.quantization:
-            why_not_native = prepared.native if isinstance(prepared.native, str) else None
-            format = "int4" if prepared.model.options.quantization == "int4" else "int8"
-            lines += [_line(format, prepared.why_not_quantized), _line("native forward", why_not_native)]
+        lines += _describe_weights(prepared)
     elif draft is not None:
         lines.append(f"draft: {draft}")
     return "\n".join(lines)
@@ -50,6 +51,23 @@ def _describe(prepared: Prepared) -> list[str]:
         _line("graphs", prepared.why_not_graphs),
         _line("prefix sharing", why_not_shared, shared),
     ]
+
+
+def _describe_weights(prepared: Prepared) -> list[str]:
+    """Lines for a model whose weights are packed, or of which a quantised copy was asked for."""
+    module, format, lines = prepared.model.module, prepared.model.options.quantization, []
+    if packed := packed_tensors(module):
+        sizes, counts = [weight.nbytes for tensor in packed for weight in tensor.weights], Counter[str]()
+        sizes += [weight.nbytes for weight in module.parameters() if not isinstance(weight, PackedTensor)]
+        for weight in (weight for tensor in packed for weight in tensor.weights):
+            counts[f"in {weight.format.bits} bits"] += weight.columns * weight.depth
+        counts["as floats"] = (total := module.num_parameters()) - counts.total()
+        shares = [f"{n / total:.0%} {form}" for form, n in counts.most_common() if n / total > 0.005]
+        lines.append(_line("weights", None, f"packed, {sum(sizes) / 1e6:,.0f} MB: {', '.join(shares)}"))
+    if format in FORMATS or (format and not packed):
+        lines.append(_line("int8" if format == "auto" else str(format), prepared.why_not_quantized))
+    why_not_native = prepared.native if isinstance(prepared.native, str) else None
+    return [*lines, _line("native forward", why_not_native)] if lines else []
 
 
 def _describe_images(prepared: Prepared, parts: Assembly) -> list[str]:

@@ -31,7 +31,7 @@ class Checkpoint:
     def tensors(self, wanted: Callable[[str], object] = bool) -> dict[str, Tensor]:
         """The tensors whose names are wanted. Shards that hold none are neither fetched nor opened."""
         found: dict[str, Tensor] = {}
-        for path in self._files(wanted):
+        for path in self.files(wanted):
             if path.endswith(".safetensors"):
                 with safe_open(path, framework="pt") as file:
                     found |= {key: file.get_tensor(key) for key in filter(wanted, file.keys())}
@@ -48,10 +48,12 @@ class Checkpoint:
             return None
         return torch.load(path, map_location="cpu", weights_only=True)
 
-    def _files(self, wanted: Callable[[str], object]) -> list[str]:
+    def files(self, wanted: Callable[[str], object] = bool, variant: str | None = None) -> list[str]:
         """The local paths of the files that hold wanted tensors."""
         causes = []
         for name in (*_WEIGHTS, *_PICKLED):
+            stem, _, suffix = name.rpartition(".")
+            name = f"{stem}.{variant}.{suffix}" if variant else name
             try:
                 path = cached_file(self.name, name, **self.hub)
             except OSError as error:

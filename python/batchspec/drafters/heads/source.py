@@ -21,7 +21,7 @@ from batchspec.model.forward.packed import RAGGED
 from batchspec.model.model import ModelOptions
 from batchspec.model.rewrite import fusions
 from batchspec.model.rewrite.passes import Rewrite, rewrite
-from batchspec.model.weights.copy import QuantizedCopy
+from batchspec.model.weights.copy import QuantizedCopy, bytes_per_weight
 from batchspec.runtime.eligibility import why_not_quantized
 from batchspec.runtime.graphs import Graphs
 from batchspec.runtime.step import Executor
@@ -53,8 +53,9 @@ class HeadSource:
             sum(weight.numel() for part in parts for weight in part.parameters())
             / self._target.num_parameters()
         )
-        if not why_not_quantized(self._options, place_of(self._target)[0]):
-            share /= self._target.dtype.itemsize
+        device, dtype = place_of(self._target)
+        share *= dtype.itemsize if why_not_quantized(self._options, device) else 1
+        share /= bytes_per_weight(self._target)
         if isinstance(self._head, DFlash):
             return DraftCost(share, self._head.block_size - 1, per_token=False)
         return DraftCost(share)

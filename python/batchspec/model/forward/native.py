@@ -14,9 +14,15 @@ from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import Attention, ModelFacts
 from batchspec.model.forward.protocol import Forward, Output
 from batchspec.model.rewrite.clone import clone
+from batchspec.model.rewrite.linears import use_linear_op
+from batchspec.model.weights.copy import weight_of
 from batchspec.model.weights.layer import QuantizedLayer
+from specdec_kernels.ops.packing import quantize
 from specdec_kernels.ops.stack import Stack
 from specdec_kernels.quantized_weights import Layer, Norm, QuantizedWeight
+
+# Settings by which a model limits large values. No probe is sure to meet any.
+_LIMITS = ("attn_logit_softcapping", "final_logit_softcapping", "logits_soft_cap", "clip_qkv", "swiglu_limit")
 
 
 @dataclass
@@ -27,6 +33,7 @@ class NativeForward:
     embeddings: nn.Module  # these two are the model's own code
     rotary: nn.Module
     taps: tuple[int, ...]
+    float_output: nn.Module | None  # the output layer, where a checkpoint has left that as floats
 
     @classmethod
     def of(
@@ -36,21 +43,33 @@ class NativeForward:
         weights = {model.get_submodule(name): layer.weight for name, layer in quantized.items()}
         if min(facts.taps, default=0) < 0:
             raise UnsupportedModelError("the head reads the state before the final norm")
+        config, output = model.config.get_text_config(decoder=True), model.get_output_embeddings()
         try:
-            body = model.get_decoder()
+            body, float_output = model.get_decoder(), None
             layers = [_layer(*pair, weights) for pair in zip(body.layers, facts.attention, strict=True)]
-            (head,) = _weights(weights, model.get_output_embeddings())
-            stack = Stack(layers, _norm(body.norm), head, backend)
-            return cls(stack, clone(model.get_input_embeddings()), clone(body.rotary_emb), facts.taps)
+            if output not in weights and weight_of(output) is not None:
+                use_linear_op(float_output := clone(output), backend, always=True)
+                weights[output] = quantize(torch.zeros(1, output.in_features))  # a stack must have one
+            stack = Stack(layers, _norm(body.norm), *_weights(weights, output), backend=backend)
+            parts = clone(model.get_input_embeddings()), clone(body.rotary_emb)
         except (AttributeError, TypeError, ValueError) as error:
             raise UnsupportedModelError(f"its parts are not a Llama's: {error}") from error
+        if limit := next((name for name in _LIMITS if getattr(config, name, None)), None):
+            raise UnsupportedModelError(f"it has {limit}")
+        return cls(stack, *parts, facts.taps, float_output)
 
     def __call__(self, inputs: Inputs) -> Output:
         assert isinstance(inputs.layout, Packed)
+        pages, batch, wanted = inputs.layout
         embeddings = self.embed(inputs.ids) if inputs.embeddings is None else inputs.embeddings
         cosines, sines = self.rotary(torch.empty(0, dtype=torch.float32), inputs.positions)
         rotations = torch.stack([cosines[0], sines[0]], 1)[..., : cosines.shape[2] // 2].contiguous()
-        logits, *states = self.stack(embeddings[0].contiguous(), rotations, *inputs.layout, self.taps)
+        run = functools.partial(self.stack, embeddings[0].contiguous(), rotations, pages, batch)
+        if self.float_output is None:
+            logits, *states = run(wanted, self.taps)
+        else:
+            _, last, *states = run(wanted[:0], (len(pages) // 2, *self.taps))
+            logits = self.float_output(last[wanted])
         return Output(logits, torch.cat(states, 1) if states else None)
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -100,7 +119,8 @@ def _parts(module: nn.Module, merged: str, *apart: str) -> list[nn.Module]:
 def _weights(weights: dict[nn.Module, QuantizedWeight], *modules: nn.Module) -> list[QuantizedWeight]:
     for module in modules:
         if module not in weights:
-            raise UnsupportedModelError(f"its {type(module).__qualname__} is more than a matrix product")
+            fault = "more than a matrix product" if weight_of(module) is None else "not quantised"
+            raise UnsupportedModelError(f"one of its layers ({type(module).__qualname__}) is {fault}")
     return [weights[module] for module in modules]
 
 

@@ -11,6 +11,7 @@ from batchspec import signals
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.facts import ModelFacts
 from batchspec.model.modes import noise
+from batchspec.model.weights.packed import packed_tensors
 
 
 @contextmanager
@@ -43,5 +44,6 @@ def check_logits(
     # The median, because rounding can send a single token to another expert.
     error = errors.nan_to_num(0.0 if torch.equal(found, expected) else 1.0).median()
     dtypes = {weight.dtype for weight in module.parameters()} | {heads.dtype for heads in facts.aligned_heads}
+    dtypes |= {torch.int8} if packed_tensors(module) else set()
     if error > max(tolerance, *map(noise, dtypes)):
         raise UnsupportedModelError(f"{case} its logits differ from a plain forward's by {error:.2%}")
