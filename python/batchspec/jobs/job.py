@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from batchspec.draft_names import DRAFT_NAMES
 from batchspec.progress import bar, rates
 from batchspec.stats import Stats
 
@@ -159,7 +160,7 @@ def _cut(output: Output) -> str:
 
 
 def _absolute(name: str) -> str:
-    return os.path.abspath(name) if name not in models.DRAFT_KEYWORDS and os.path.exists(name) else name
+    return os.path.abspath(name) if name not in DRAFT_NAMES and os.path.exists(name) else name
 
 
 def _review_fields(reader: Reader) -> None:
