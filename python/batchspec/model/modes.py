@@ -13,7 +13,7 @@ def decoding() -> Iterator[None]:
 
     Enter it with signals held, or Ctrl-C could leave a mode on.
     """
-    on_host = torch.get_default_device().type == "cpu"  # setting it slows every operation down
+    on_host = torch.empty(0).is_cpu  # setting the default slows every operation down
     with torch.inference_mode(), nullcontext() if on_host else torch.device("cpu"):
         yield
 
