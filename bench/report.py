@@ -43,11 +43,15 @@ def environment() -> dict[str, Any]:
 
 def wall_seconds(call: Call) -> float:
     """The time until a call's work is done, on the current GPU too."""
-    _synchronize()
-    begin = time.perf_counter()
+    begin = now()
     call()
+    return now() - begin
+
+
+def now() -> float:
+    """The clock, once the current GPU has done its work."""
     _synchronize()
-    return time.perf_counter() - begin
+    return time.perf_counter()
 
 
 def interleave(

@@ -1,4 +1,4 @@
-"""Runs the Python examples of the manual. The page on jobs has a test of its own."""
+"""Runs the Python examples of the manual. The pages on jobs and on images have tests of their own."""
 
 import re
 from pathlib import Path
@@ -24,7 +24,7 @@ def shallow(tmp_path_factory):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.name != "jobs.md" and BLOCK.search(page.read_text())],
+    [page for page in PAGES if page.name not in ("jobs.md", "images.md") and BLOCK.search(page.read_text())],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, shallow):

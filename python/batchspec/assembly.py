@@ -43,10 +43,11 @@ class Assembly:
         target: nn.Module,
         draft: object,
         tokenizer: PreTrainedTokenizerBase | None,
+        processor: Callable[[], ProcessorMixin],
         options: Options,
         draft_tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
-        self.options = options
+        self.options, self.processor = options, processor
         head, layout = as_head(draft, unwrap(target)), "ragged" if options.compile else options.layout
         taps = head.taps if head and options.num_draft_tokens else ()
         shared = options.compile, options.cuda_graphs, options.prefix_sharing
@@ -56,7 +57,6 @@ class Assembly:
         self.draft = choose_draft(head or draft, self.target, options, tokenizer, draft_tokenizer)
         self.lengths = self._lengths()
         self._intake = Intake(self.target.module, tokenizer)
-        self.processor: Callable[[], ProcessorMixin] = _no_processor  # which may be loaded when it is needed
         self._budget = Budget(options.kv_budget)
         self._graph_failures: dict[str, str] = {}
         self._idle: deque[Workspace] = deque(maxlen=1)
@@ -122,7 +122,3 @@ class Assembly:
                 "tensor parallelism needs a fixed num_draft_tokens: each rank would choose its own"
             )
         return DraftLength(self.draft.cost, device)
-
-
-def _no_processor() -> ProcessorMixin:
-    raise ValueError("images need the model's processor: give that to the decoder in place of its tokenizer")

@@ -17,9 +17,11 @@ from tqdm import tqdm
 
 from .jobs import flags, models
 from .jobs.errors import JobError, first_line
+from .jobs.images import ImageFolders, is_folder
 from .jobs.job import Job, run
 from .jobs.rows import Reader
 from .jobs.settings import SETTINGS, parse_settings
+from .jobs.source import FOLDER_FIELD
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -122,8 +124,6 @@ def _check(args: Namespace) -> int:
 
 
 def _job(args: Namespace) -> Job:
-    if args.prompt and (args.format or args.encoding or args.prompt_field or args.quoting is not None):
-        raise JobError("--format, --encoding, --quoting and --prompt-field need --input")
     given, files = _given(args, SETTINGS), []
     try:
         for name in flags.JSON_SETTINGS:
@@ -139,14 +139,26 @@ def _job(args: Namespace) -> Job:
         options=_options(args),
         settings=settings,
         raw=args.raw,
-        reader=Reader(
-            args.format, args.encoding, args.prompt_field, args.template, args.keep or (), args.quoting
-        ),
+        reader=_reader(args),
         input=args.input,
         prompts=args.prompt,
         system=args.system,
         output_format=args.output_format,
         setting_files=tuple(files),
+    )
+
+
+def _reader(args: Namespace) -> Reader:
+    folder = is_folder(args.input)
+    for_files = _given(args, ("format", "encoding", "quoting", "prompt_field", "image_field"))
+    if for_files and (args.prompt or folder):
+        raise JobError("--format, --encoding, --quoting, --prompt-field and --image-field need --input FILE")
+    if folder and args.template is None:
+        raise JobError(f"{args.input} is a folder: say with --template what to ask of each image")
+    return Reader(
+        *(args.format, args.encoding, args.prompt_field, args.template, args.keep or (), args.quoting),
+        image_field=FOLDER_FIELD if folder else args.image_field,
+        image_folders=ImageFolders.of(args.input, args.image_root),
     )
 
 

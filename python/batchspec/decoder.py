@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections import deque
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sized
+from collections import abc, deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
 from typing import Any
@@ -24,7 +24,7 @@ from batchspec.assembly import Assembly, Steering
 from batchspec.engine.core import EngineCore
 from batchspec.engine.engine import Engine
 from batchspec.hf import hook
-from batchspec.messages import Request, Result, Score, Update, as_request
+from batchspec.messages import Request, Result, Score, Update, as_request, number_of
 from batchspec.model.wrappers import unwrap
 from batchspec.options import Options
 from batchspec.progress import bar
@@ -65,7 +65,7 @@ class Decoder:
         self,
         target: nn.Module,
         draft: object = None,
-        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | loading.Preprocessors | None = None,
         schedule: str = "exspec",
         layout: str = "auto",
         batch_size: int = 8,
@@ -89,11 +89,8 @@ class Decoder:
             draft_quantization=draft_quantization,
             prefix_sharing=prefix_sharing,
         )
-        given, tokenizer = tokenizer, loading.text_tokenizer(tokenizer)
-        self._parts = Assembly(target, draft, tokenizer, self._options, draft_tokenizer)
-        if isinstance(given, ProcessorMixin):
-            self._parts.processor = lambda: given
-        self._tokenizer = tokenizer
+        self._tokenizer, processor = loading.preprocessors(tokenizer)
+        self._parts = Assembly(target, draft, self._tokenizer, processor, self._options, draft_tokenizer)
         self.stats = Stats()
 
     @classmethod
@@ -142,10 +139,10 @@ class Decoder:
             target, draft, tokenizer, dtype, device, keywords, quantization
         )
         draft_tokenizer = draft_tokenizer or loading.load_draft_tokenizer(draft, loaded, keywords)
-        decoder = cls(model, loaded, tokenizer, **options, draft_tokenizer=draft_tokenizer)
-        if not isinstance(tokenizer, ProcessorMixin):  # text needs neither Pillow nor torchvision
-            decoder._parts.processor = functools.cache(lambda: loading.load_processor(target, keywords))
-        return decoder
+        if not isinstance(tokenizer, ProcessorMixin):
+            load = functools.cache(lambda: loading.load_processor(target, keywords))
+            tokenizer = loading.Preprocessors(tokenizer, load)
+        return cls(model, loaded, tokenizer, **options, draft_tokenizer=draft_tokenizer)
 
     @property
     def target(self) -> PreTrainedModel:
@@ -233,7 +230,7 @@ class Decoder:
 
     def _rounds(
         self,
-        prompts: Collection[object],
+        prompts: abc.Sequence[object],
         settings: Mapping[str, object],
         steering: Steering | None,
         progress: bool = False,
@@ -246,7 +243,7 @@ class Decoder:
                     with signals.Held():
                         changed = core.step()
                     for row in changed:
-                        _check(row.index, row.error)
+                        _check(number_of(prompts[row.index], row.index), row.error)
                         core.take(row)
                     yield rows
 

@@ -11,9 +11,11 @@ from transformers import (
     LogitsProcessorList,
     PreTrainedConfig,
     PreTrainedModel,
+    ProcessorMixin,
 )
 from transformers.generation import BaseStreamer
 from transformers.utils.chat_parsing import response_templates
+from transformers.utils.chat_template_utils import _get_template_variables
 
 ResponseTemplateField = response_templates.ResponseTemplateField
 
@@ -54,6 +56,12 @@ def prompt_positions(model: PreTrainedModel, ids: Tensor, inputs: dict[str, Any]
     """The `position_ids` that `generate` makes for a batch of prompts."""
     positions: Tensor = model._prepare_position_ids_for_generation(ids, inputs)
     return positions
+
+
+def template_variables(processor: ProcessorMixin) -> set[str]:
+    """The names that a processor's chat template reads."""
+    template = processor.chat_template
+    return set(_get_template_variables(template.get("default") if isinstance(template, dict) else template))
 
 
 def calling_streamer() -> BaseStreamer | None:

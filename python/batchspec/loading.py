@@ -4,9 +4,9 @@ import contextlib
 import copy
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import (
@@ -207,6 +207,22 @@ def load_processor(name: str, keywords: Keywords) -> ProcessorMixin:
     if not isinstance(processor, ProcessorMixin):
         raise ValueError(f"{name} has no processor for images")
     return processor
+
+
+class Preprocessors(NamedTuple):
+    """A tokenizer, and what finds the processor when an image comes. Text must not need Pillow."""
+
+    tokenizer: PreTrainedTokenizerBase | None
+    processor: Callable[[], ProcessorMixin]
+
+
+def preprocessors(given: PreTrainedTokenizerBase | ProcessorMixin | Preprocessors | None) -> Preprocessors:
+    def processor() -> ProcessorMixin:
+        if not isinstance(given, ProcessorMixin):
+            raise ValueError("images need the model's processor: give the decoder that for its tokenizer")
+        return given
+
+    return given if isinstance(given, Preprocessors) else Preprocessors(text_tokenizer(given), processor)
 
 
 def text_tokenizer(given: PreTrainedTokenizerBase | ProcessorMixin | None) -> PreTrainedTokenizerBase | None:

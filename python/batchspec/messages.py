@@ -24,6 +24,11 @@ class ScoreRequest(Request):
         self.continuations: dict[int, object] = {}
 
 
+def number_of(prompt: object, index: int) -> int:
+    """The place by which the caller knows an engine's `index`-th prompt."""
+    return min(prompt.continuations) if isinstance(prompt, ScoreRequest) else index
+
+
 def as_request(prompt: object, defaults: Mapping[str, object]) -> Request:
     """A prompt or `Request` as a request that also has these settings, unless it has its own."""
     request = prompt if isinstance(prompt, Request) else Request(prompt)
@@ -38,7 +43,7 @@ class Result:
     num_prompt_tokens: int
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest tokens in each new token's place
-    prompt_logprobs: list[float | None] | None = None  # None for the first token
+    prompt_logprobs: list[float | None] | None = None  # None for the first token, and for an image's
     error: str | None = None  # the cause, where `finish_reason` is "error"
     label_probs: dict[str, float] | None = None  # under `labels`, in their order; they add up to 1
     message: Message | None = None  # a chat's answer, with its reasoning and tool calls parsed

@@ -9,6 +9,7 @@ from .jobs import models
 from .jobs.answers import Answerer
 from .jobs.formats.openai import as_message
 from .jobs.formats.table import field_name
+from .jobs.images import ImageFolders
 from .jobs.records import Record
 from .jobs.rows import Reader
 from .jobs.settings import ROW_SETTINGS, parse_settings
@@ -40,18 +41,31 @@ class Generate:
         raw: bool = False,
         template: str | None = None,
         system: str | None = None,
+        image_field: str | None = None,
+        image_root: str | None = None,
         **options: Any,
     ) -> None:
         given = {name: options.pop(name) for name in ROW_SETTINGS if name in options}
         settings = parse_settings({name: value for name, value in given.items() if value is not None})
-        self._reader = Reader(prompt_field=prompt_field, template=template)
+        self._reader = Reader(
+            prompt_field=prompt_field,
+            template=template,
+            image_field=image_field,
+            image_folders=ImageFolders.of(None, image_root),
+        )
         self._answerer = Answerer(models.load(target, draft, options), settings, raw, system)
+        if image_field:
+            self._answerer.check_images()
 
     def __call__(self, batch: Mapping[str, Iterable[object]]) -> dict[str, Iterable[object]]:
         """Answers a batch, and returns its columns with those of the answers."""
         rows = []
         for number, values in enumerate(zip(*batch.values(), strict=True)):
-            rows.append(row := self._reader.row(number, dict(zip(batch, map(_plain, values), strict=True))))
+            fields = {
+                name: _plain(value, is_images=field_name(name) == self._reader.image_field)
+                for name, value in zip(batch, values, strict=True)
+            }
+            rows.append(row := self._reader.row(number, fields))
             # A row's place in its batch varies from run to run, so without an id its seed is its prompt's.
             if row.own_id is None:
                 row.own_id = ascii(row.turns)
@@ -91,16 +105,20 @@ def _or_empty(value: object) -> object:
     return "" if value is None else value
 
 
-def _plain(value: object) -> object:
+def _plain(value: object, is_images: bool) -> object:
     """Undoes Arrow's and NumPy's conversions: lists became arrays, and absent values None or NaN."""
     if isinstance(value, np.datetime64):  # `tolist` would give a count of nanoseconds
         return None if np.isnat(value) else str(value)
+    if is_images and isinstance(value, np.ndarray) and value.ndim in (2, 3):  # as `read_images` gives it
+        from PIL import Image
+
+        return Image.fromarray(value)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    if isinstance(value, bytes):
+    if isinstance(value, bytes) and not is_images:
         return value.decode(errors="surrogateescape")
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_plain(item, is_images) for item in value]
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items() if item is not None}
+        return {name: _plain(item, is_images) for name, item in value.items() if item is not None}
     return None if isinstance(value, float) and np.isnan(value) else value

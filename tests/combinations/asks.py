@@ -117,7 +117,9 @@ def logprobs(ask, rng):
             )
             assert result.logprobs == pytest.approx(scores[len(ask.ids) - 1 :], abs=2e-3)
             if ask.ours["prompt_logprobs"]:
-                assert result.prompt_logprobs == pytest.approx([None, *scores[: len(ask.ids) - 1]], abs=2e-3)
+                image = getattr(target.model.config, "image_token_id", None)
+                own = [None if id_ == image else x for id_, x in zip(ask.ids, [None, *scores], strict=False)]
+                assert result.prompt_logprobs == pytest.approx(own, abs=2e-3)
 
     ask.checks.append(check)
 
@@ -139,12 +141,17 @@ def draw(rng: random.Random, target, features=FEATURES):
     ids = STEM[: rng.choice([1, 3, 3, 12, 12, 63, 64, 66])] + tail
     budget = {"max_new_tokens": rng.choice([1, 4, 7, 7])}
     ask = Ask(ids, ids, dict(budget), dict(budget))
+    complete(ask, rng, target, features)
+    return ask
+
+
+def complete(ask, rng, target, features=FEATURES):
+    """Draws an ask's features, and finds its answer."""
     for feature in features:
         if rng.random() < (0.6 if feature is labels else 0.2):
             feature(ask, rng)
             ask.features.add(feature.__name__)
     (_label if ask.candidates else _answer)(ask, target)
-    return ask
 
 
 def _label(ask, target):

@@ -1,7 +1,8 @@
 """Decodes a tiny random model of every causal-LM family in transformers, beside stock `generate`.
 
 A family must give stock's tokens in each layout that it gets, eagerly and through the stand-in for graphs, or
-be refused with a reason. Exits with 1 if one crashes or differs. The table it prints is in docs/limits.md.
+be refused with a reason. Those of tests/images/tiny.py are also given chats with images. Exits with 1 if one
+crashes or differs. The tables that it prints are in docs/limits.md.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import sys
 import traceback
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -25,14 +27,17 @@ from batchspec import Decoder, UnsupportedModelError
 from tests.decoding.models import oracle, prompts, tokens
 from tests.decoding.support import Scripted
 from tests.families.tiny import tiny_config
+from tests.images import tiny as vision
 from tests.stand_in import graphs_on_cpu
 
 WRAPPERS = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe")
 PROMPTS, NEW_TOKENS = prompts((2, 11, 6)), 8
+CHATS = [vision.CHATS[0], *vision.CHATS[2:]]  # each has an image, which some processors need
 RESULTS = Path(__file__).with_name("results.json")
 _MOST_PARAMETERS = 20_000_000
 
 Record = dict[str, str]  # "result", for most results a "reason", and why a layout has no graphs
+Case = tuple[Any, Any, list[Any], list[list[int]]]  # a model, its processor, prompts, and stock's answers
 
 
 def build(family: str, wrapped: bool = False) -> Any:
@@ -50,10 +55,19 @@ def build(family: str, wrapped: bool = False) -> Any:
     return model
 
 
-def examine(family: str) -> Record:
+def with_text(family: str) -> Case:
+    model = build(family)
+    return model, None, PROMPTS, oracle(model, PROMPTS, max_new_tokens=NEW_TOKENS)
+
+
+def with_images(family: str) -> Case:
+    wanted = vision.oracle(family, CHATS, max_new_tokens=NEW_TOKENS)
+    return vision.target(family), vision.processor(family), CHATS, wanted
+
+
+def examine(family: str, case: Callable[[str], Case]) -> Record:
     try:
-        model = build(family)
-        wanted = oracle(model, PROMPTS, max_new_tokens=NEW_TOKENS)
+        model, processor, given, wanted = case(family)
     except Exception as error:  # the sizes do not suit it, or stock `generate` cannot run it on token ids
         return {"result": "not built", "reason": f"{type(error).__name__}: {error}".partition("\n")[0][:160]}
     drafter = Scripted(wanted, lambda row: (row.index + len(row.tokens)) % 4)
@@ -64,13 +78,13 @@ def examine(family: str) -> Record:
         try:
             with graphs_on_cpu() if graphs else nullcontext():
                 options = {"layout": layout, "cuda_graphs": graphs, "batch_size": 2, "num_draft_tokens": 3}
-                found = Decoder(model, drafter, **options).generate(PROMPTS, max_new_tokens=NEW_TOKENS)
+                decoder = Decoder(model, drafter, processor, **options)
+                found = decoder.generate(given, max_new_tokens=NEW_TOKENS)
             if tokens(found) != wanted:
                 return {"result": "differs", "reason": f"in the {layout} layout" + " with graphs" * graphs}
         except UnsupportedModelError as error:
-            (eager if graphs else reasons)[layout] = re.sub(
-                r" by [\d.]+%$", "", str(error).partition(": ")[2]
-            )
+            reason = str(error).removeprefix("prompt 0: ").partition(": ")[2]
+            (eager if graphs else reasons)[layout] = re.sub(r" by [\d.]+%$", "", reason)
         except Exception:
             return {"result": "crashes", "reason": traceback.format_exc()}
     if not reasons:
@@ -113,21 +127,28 @@ def table(records: dict[str, Record]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="only these; the output keeps its other records")
+    parser.add_argument("--images", action="store_true", help="only the chats with images")
     parser.add_argument("--output", type=Path, default=RESULTS)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    records = (
-        json.loads(args.output.read_text())["families"] if args.families and args.output.exists() else {}
-    )
-    for family in args.families or [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS]:
-        with redirect_stdout(sys.stderr):  # some models print
-            records[family] = examine(family)
-        print(family, *records[family].values(), sep=": ", file=sys.stderr)
-        data = {"transformers": transformers.__version__, "families": dict(sorted(records.items()))}
-        args.output.write_text(json.dumps(data, indent=1) + "\n")
-    print(table(records))
-    return int(any(record["result"] in ("differs", "crashes") for record in records.values()))
+    data = {"transformers": "", "families": {}, "images": {}}
+    if (args.families or args.images) and args.output.exists():
+        data |= json.loads(args.output.read_text())
+    data["transformers"] = transformers.__version__
+    texts = [] if args.images else [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS]
+    if unknown := set(args.families) - {*texts, *vision.CONFIGS}:
+        parser.error(f"no such family: {min(unknown)}")
+    for key, case, families in [("families", with_text, texts), ("images", with_images, vision.CONFIGS)]:
+        for family in [name for name in families if name in (args.families or families)]:
+            with redirect_stdout(sys.stderr):  # some models print
+                record = examine(family, case)
+            print(family, key, *record.values(), sep=": ", file=sys.stderr)
+            data[key] = dict(sorted({**data[key], family: record}.items()))
+            args.output.write_text(json.dumps(data, indent=1) + "\n")
+        print(table(data[key]), end="\n\n")
+    records = [*data["families"].values(), *data["images"].values()]
+    return int(any(record["result"] in ("differs", "crashes") for record in records))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 from transformers import pipeline
 
 from batchspec import Decoder, Request, UnsupportedModelError, load_draft
+from batchspec.compare import compare
 from batchspec.drafters.views import ViewProposer
 from batchspec.model.vision import Vision
 from batchspec.requests.chat import Chat
@@ -31,6 +32,7 @@ from tests.images.tiny import (
     oracle,
     picture,
     processor,
+    stock_logprobs,
     target,
 )
 
@@ -49,6 +51,16 @@ def decoder_for(family, drafter="scripted", **options):
     if drafter == "scripted":
         drafter = Scripted(answers(family), lambda row: (row.index + len(row.tokens)) % 4)
     return make(target(family), drafter, processor(family), **options)
+
+
+def run(engine, prompts=()):
+    """Adds the prompts, and gives the results of all that the engine has, in order."""
+    results = {}
+    for prompt in prompts:
+        engine.add(prompt)
+    while engine.num_unfinished:
+        results |= {update.index: update.result for update in engine.step() if update.result}
+    return [results[index] for index in sorted(results)]
 
 
 @pytest.fixture
@@ -82,14 +94,8 @@ def test_images_across_chunks_and_pages_and_in_scored_prompts(family, layout):
     decoder = decoder_for(family, "ngram", layout=layout)
     wanted = oracle(family, rows[:2], **NEW)
     assert tokens(decoder.generate(rows, **NEW)) == wanted + wanted[:1]
-    (scored,), given = (
-        decoder.generate([long], prompt_logprobs=True, max_new_tokens=1),
-        inputs(family, [long]),
-    )
-    with torch.no_grad():
-        logprobs = target(family)(**given).logits[0, :-1].log_softmax(-1)
-    expected = logprobs.gather(1, given["input_ids"][0, 1:, None])[:, 0].tolist()
-    assert scored.prompt_logprobs[1:] == pytest.approx(expected, abs=2e-3)
+    (scored,) = decoder.generate([long], prompt_logprobs=True, max_new_tokens=1)
+    assert scored.prompt_logprobs == pytest.approx(stock_logprobs(family, long), abs=2e-3)
 
 
 @pytest.mark.parametrize("family", ["llava", "smolvlm", "gemma3"])
@@ -101,12 +107,49 @@ def test_rows_share_the_prefix_of_the_same_image_and_of_no_other(family, encoded
 
     decoder = decoder_for(family, None)
     ids = inputs(family, [chat("look: ", FIRST)])["input_ids"][0].tolist()
-    before, through = ids.index(IMAGE), len(ids) - ids[::-1].index(IMAGE)
+    image = target(family).config.image_token_id
+    before, through = ids.index(image), len(ids) - ids[::-1].index(image)
     count, encodings = shared(chat("look: ", FIRST, "one"), chat("look: ", FIRST.copy(), "two"))
     assert count >= through and encodings == 1
     assert shared(chat("look: ", FIRST, "one"), chat("look: ", SECOND, "one")) == (before, 2)
     count, encodings = shared(chat("look: ", FIRST, ".", SECOND), chat("look: ", FIRST, ".", picture(4)))
     assert through <= count < 2 * through - before and encodings == 2
+
+
+@pytest.mark.oldest
+def test_images_kwargs_reach_the_processor_and_part_prefixes():
+    options = [{}, {"do_normalize": False}, {"do_image_splitting": False}]
+    decoder, row = decoder_for("smolvlm", None), chat("a long start: ", FIRST, SECOND, "?")
+    found = decoder.generate([Request(row, images_kwargs=each) for each in options], **NEW)
+    wanted = [oracle("smolvlm", [row], processing=each, **NEW)[0] for each in options]
+    assert tokens(found) == wanted and len(set(map(tuple, wanted))) == 3
+
+
+@pytest.mark.oldest
+def test_the_templates_variables_cannot_name_an_image(tmp_path):
+    SECOND.save(path := tmp_path / "other.png")
+    variables = {"images": [str(path)], "processor_kwargs": {"images": [str(path)]}}
+    with pytest.warns(UserWarning, match="has no effect"):
+        found = decoder_for("llava", None).generate(CHATS[:1], chat_template_kwargs=variables, **NEW)
+    assert tokens(found) == answers("llava")[:1]
+
+
+def test_text_that_spells_a_placeholder_fails_its_own_row():
+    with decoder_for("gemma3", perturbed(target("gemma3"))).engine(**NEW) as engine:
+        results = run(engine, [CHATS[0], chat(FIRST, "is <image> a token?"), CHATS[2]])
+    assert "its images cannot be encoded" in results[1].error
+    assert tokens(results[::2]) == answers("gemma3")[:3:2]
+
+
+def test_a_target_that_drafts_for_itself_encodes_once(encoded):
+    decoder = decoder_for("llava", "self", layout="aligned")
+    assert tokens(decoder.generate(CHATS[:1], **NEW)) == answers("llava")[:1]
+    assert len(encoded) == 1 and decoder.stats.num_draft_tokens
+
+
+def test_compare_refuses_images():
+    with pytest.raises(ValueError, match="prompt 1 has an image"):
+        compare(decoder_for("llava", None), CHATS[1:3], 2)
 
 
 def test_equal_bytes_of_another_shape_are_another_image():

@@ -10,7 +10,7 @@ from PIL import Image
 
 from batchspec.requests.image_files import ImageFile
 from tests.decoding.models import tokens
-from tests.images.test_decoding import NEW, answers, decoder_for
+from tests.images.test_decoding import NEW, answers, decoder_for, run
 from tests.images.tiny import CHATS, FIRST, chat, picture
 
 PAGE = Image.fromarray(np.kron(np.eye(2, 3, dtype=np.uint8), np.full((16, 16), 255, np.uint8))).convert("RGB")
@@ -42,6 +42,7 @@ FORMS = {
     "cmyk": lambda: saved(PAGE.convert("CMYK"), "JPEG", quality=95),
     "one bit": lambda: saved(PAGE.convert("1"), "TIFF"),
     "16 bits": lambda: saved(Image.fromarray(np.asarray(PAGE.convert("L")).astype(np.uint16) * 250 + 1000)),
+    "16 bits, raw": lambda: saved(Image.fromarray(np.asarray(PAGE.convert("L")) * np.uint16(250)), "PPM"),
     "webp": lambda: saved(PAGE, "WEBP", lossless=True),
 }
 
@@ -99,13 +100,11 @@ def test_a_bad_image_is_refused_by_name_when_it_is_added(tmp_path):
 @pytest.mark.parametrize("change", [os.remove, picture(9).save], ids=["removed", "replaced"])
 def test_a_file_that_changes_while_its_row_waits_fails_that_row_alone(change, tmp_path):
     FIRST.save(path := tmp_path / "page.png")
-    results = {}
     with decoder_for("llava", None).engine(**NEW) as engine:
         for prompt in [*CHATS * 2, chat("first ", path), CHATS[0]]:
             engine.add(prompt)
         change(path)
-        while engine.num_unfinished:
-            results |= {update.index: update.result for update in engine.step() if update.result}
+        results = run(engine)
     failed = results.pop(10)
     assert failed.finish_reason == "error" and "page.png" in failed.error
-    assert tokens(results[i] for i in sorted(results)) == answers("llava") * 2 + answers("llava")[:1]
+    assert tokens(results) == answers("llava") * 2 + answers("llava")[:1]

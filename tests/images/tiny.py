@@ -15,10 +15,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConf
 
 from tests.decoding.models import HYBRID_FAMILIES
 
-_SPECIAL = ["<pad>", "<s>", "</s>", "<image>", "<open>", "<close>", "<break>", "<video>", "<global-img>"]
-_SPECIAL += ["<fake_token_around_image>", "<end_of_utterance>"]
-_SYMBOLS = [*_SPECIAL, *string.ascii_lowercase, *string.digits, *" .,:?!<>_-\nWABCDE"]
+SPECIAL = ["<pad>", "<s>", "</s>", "<image>", "<open>", "<close>", "<break>", "<video>", "<global-img>"]
+SPECIAL += ["<fake_token_around_image>", "<end_of_utterance>"]
+_SYMBOLS = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" .,:?!<>_-\nABCDEF"]
 IMAGE, OPEN, CLOSE, VIDEO = 3, 4, 5, 7
+OUTSIDE = 64  # the placeholder of "gemma3_outside", which lies past its vocabulary
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{{ p.text if p.type == 'text' else 'IMAGE' }}{% endfor %}{% endif %}\n"
@@ -43,6 +44,9 @@ _QWEN3_5 = HYBRID_FAMILIES["qwen3_5_text"] | _TEXT | {"num_hidden_layers": 3}
 _QWEN3_5 |= {"rope_parameters": _MROPE["rope_parameters"] | {"partial_rotary_factor": 1.0}}
 _DEEP = _QWEN_VIT | {"deepstack_visual_indexes": [0, 1]}
 _IDEFICS = {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _VIT, "pad_token_id": 0}
+
+_GRIDS = [[24, 48], [48, 24]]
+_PER_LAYER = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "global_head_dim": 8}
 
 CONFIGS = {
     "idefics3": _IDEFICS,
@@ -73,6 +77,25 @@ CONFIGS = {
         "vision_config": _VIT,
         "mm_tokens_per_image": 9,
     },
+    "llava_next": {"text_config": _TEXT, "vision_config": _VIT, "image_grid_pinpoints": _GRIDS}
+    | {"vision_feature_layer": -1},
+    "paligemma": {"text_config": _TEXT, "vision_config": _VIT, "projection_dim": 32, "hidden_size": 32},
+    "gemma4": {
+        "text_config": _TEXT | _PER_LAYER | {"layer_types": ["sliding_attention", "full_attention"]},
+        "vision_config": _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64},
+    },
+    "glm4v": {
+        "text_config": _TEXT | _MROPE,
+        "vision_config": _QWEN_VIT | {"image_size": 24},
+        "video_token_id": VIDEO,
+    },
+    "internvl": {"text_config": _TEXT, "vision_config": _VIT, "image_seq_length": 9},
+    "mllama": {
+        "text_config": _TEXT | {"cross_attention_layers": [1]},
+        "vision_config": _VIT
+        | {"attention_heads": 2, "num_global_layers": 1}
+        | {"intermediate_layers_indices": [0], "vision_output_dim": 32},
+    },
     "mistral3": {
         "text_config": _TEXT | {"sliding_window": None},
         "vision_config": _VIT | {"head_dim": 8, "image_size": 32},
@@ -83,8 +106,9 @@ CONFIGS = {
 
 def build(family, seed=0):
     """A new fp32 model whose answer depends on its images, and on where their parts lie."""
+    placeholder, family = OUTSIDE if family == "gemma3_outside" else IMAGE, family.removesuffix("_outside")
     config = AutoConfig.for_model(family, **_copied(CONFIGS[family]), tie_word_embeddings=False)
-    config.image_token_id = IMAGE
+    config.image_token_id = placeholder
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForImageTextToText.from_config(config).eval()
@@ -104,10 +128,11 @@ def _copied(settings):
 target = functools.cache(build)
 
 
-def tokenizer(**named):
-    core = Tokenizer(BPE({symbol: i for i, symbol in enumerate(_SYMBOLS)}, []))
-    core.decoder = decoders.Fuse()
-    core.add_special_tokens(_SPECIAL)
+def tokenizer(core=None, **named):
+    if core is None:
+        core = Tokenizer(BPE({symbol: i for i, symbol in enumerate(_SYMBOLS)}, []))
+        core.decoder = decoders.Fuse()
+    core.add_special_tokens([*SPECIAL, "<soft>"])
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
         pad_token="<pad>",
@@ -137,38 +162,65 @@ class Pixtral(transformers.ProcessorMixin):
 
 
 @functools.cache
-def processor(family):
-    def template(image):
-        return {"chat_template": _TEMPLATE.replace("IMAGE", image)}
+def processor(family, tokenizer=tokenizer, text=_TEMPLATE):
+    def template(image="<image>"):
+        return {"chat_template": text.replace("IMAGE", image)}
 
-    if family in ("idefics3", "smolvlm"):
-        pixels = transformers.Idefics3ImageProcessorPil(
-            size={"longest_edge": 48}, max_image_size={"longest_edge": 24}
-        )
-        return transformers.Idefics3Processor(pixels, tokenizer(), 9, **template("<image>"))
-    if family == "llava":
-        pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 24}, crop_size=24)
-        sizes = {
-            "patch_size": 4,
-            "vision_feature_select_strategy": "default",
-            "num_additional_image_tokens": 1,
-        }
-        return transformers.LlavaProcessor(pixels, tokenizer(), **sizes, **template("<image>"))
-    if family == "gemma3":
-        pixels = transformers.Gemma3ImageProcessorPil(size={"height": 24, "width": 24})
-        words = tokenizer(boi_token="<open>", eoi_token="<close>")
-        return transformers.Gemma3Processor(pixels, words, image_seq_length=9, **template("<open>"))
-    if family == "mistral3":
-        pixels = transformers.PixtralImageProcessorPil(size={"longest_edge": 32}, patch_size=4)
-        return Pixtral(pixels, tokenizer(), **template("<image>"))
-    pixels = transformers.Qwen2VLImageProcessorPil(
-        patch_size=4, size={"shortest_edge": 64, "longest_edge": 1200}
-    )
-    kind = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL") + "Processor"
+    def without_video(name, *parts, **keywords):
+        """A processor for video needs torchvision."""
+        with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
+            return getattr(transformers, f"{name}Processor")(*parts, None, **keywords)
+
+    square, clip = {"size": {"height": 24, "width": 24}}, {"size": {"shortest_edge": 24}, "crop_size": 24}
+    patches = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    grid = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1200}}
+    match family:
+        case "idefics3" | "smolvlm":
+            sizes = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
+            pixels = transformers.Idefics3ImageProcessorPil(**sizes)
+            return transformers.Idefics3Processor(pixels, tokenizer(), 9, **template())
+        case "llava":
+            pixels = transformers.CLIPImageProcessorPil(**clip)
+            return transformers.LlavaProcessor(pixels, tokenizer(), **patches, **template())
+        case "llava_next":
+            pixels = transformers.LlavaNextImageProcessorPil(**clip, image_grid_pinpoints=_GRIDS)
+            return transformers.LlavaNextProcessor(pixels, tokenizer(), **patches, **template())
+        case "gemma3" | "gemma3_outside":
+            pixels = transformers.Gemma3ImageProcessorPil(**square)
+            placeholder = "<image>" if family == "gemma3" else "<soft>"
+            words = tokenizer(image_token=placeholder, boi_token="<open>", eoi_token="<close>")
+            return transformers.Gemma3Processor(pixels, words, image_seq_length=9, **template("<open>"))
+        case "gemma4":
+            pixels = transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
+            sound = dict.fromkeys(("audio_token", "boa_token", "eoa_token"), "<break>")
+            words = tokenizer(boi_token="<open>", eoi_token="<close>", **sound)
+            return without_video("Gemma4", None, pixels, words, **template())
+        case "paligemma":
+            pixels = transformers.SiglipImageProcessorPil(**square)
+            pixels.image_seq_length = 36
+            return transformers.PaliGemmaProcessor(pixels, tokenizer(), **template())
+        case "mllama":
+            pixels = transformers.MllamaImageProcessorPil(**square)
+            return transformers.MllamaProcessor(pixels, tokenizer(), **template())
+        case "mistral3":
+            pixels = transformers.PixtralImageProcessorPil(size={"longest_edge": 32}, patch_size=4)
+            return Pixtral(pixels, tokenizer(), **template())
+        case "internvl":
+            names = {"start_image_token": "<open>", "end_image_token": "<close>", "video_token": "<video>"}
+            pixels = transformers.GotOcr2ImageProcessorPil(**square, max_patches=2)
+            words = tokenizer(context_image_token="<image>", **names)
+            return without_video("InternVL", pixels, words, image_seq_length=9, **template())
+    kind = {"glm4v": "Glm4v", "qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL")
+    pixels = getattr(transformers, f"{'Glm4v' if family == 'glm4v' else 'Qwen2VL'}ImageProcessorPil")(**grid)
     words = tokenizer(video_token="<video>", vision_start_token="<open>", vision_end_token="<close>")
-    # Their processor for video needs torchvision.
-    with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
-        return getattr(transformers, kind)(pixels, words, None, **template("<open><image><close>"))
+    return without_video(kind, pixels, words, **template("<open><image><close>"))
+
+
+def save(family, folder):
+    """A folder that loads by name."""
+    target(family).save_pretrained(folder)
+    processor(family).save_pretrained(folder)
+    return str(folder)
 
 
 def picture(seed, size=(40, 24)):
@@ -183,18 +235,33 @@ def chat(*content):
     return [{"role": "user", "content": parts}]
 
 
-def inputs(family, chats):
-    batch = {"processor_kwargs": {"padding": True}} if len(chats) > 1 else {}
+def inputs(family, chats, **processing):
     how = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return processor(family).apply_chat_template(chats, **how, **batch)
+    processing |= {"padding": True} if len(chats) > 1 else {}
+    return processor(family).apply_chat_template(chats, **how, processor_kwargs=processing)
 
 
-def oracle(family, chats, model=None, **settings):
+def oracle(family, chats, processing=None, **settings):
     """The new tokens that stock `generate` gives each chat alone."""
-    model, answers = model or target(family), []
-    for given in (inputs(family, [one]) for one in chats):
-        answers.append(model.generate(**given, **settings)[0, given["input_ids"].shape[1] :].tolist())
-    return answers
+    batches = (inputs(family, [one], **processing or {}) for one in chats)
+    return [target(family).generate(**x, **settings)[0, x["input_ids"].shape[1] :].tolist() for x in batches]
+
+
+def continued(given, tokens):
+    """One prompt's inputs, with more tokens of text."""
+    added = torch.tensor([tokens], dtype=torch.int64)
+    ends = {"input_ids": added, "attention_mask": torch.ones_like(added)}
+    ends |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(added))
+    return {name: torch.cat([x, ends[name]], 1) if name in ends else x for name, x in given.items()}
+
+
+@torch.no_grad()
+def stock_logprobs(family, one, continuation=()):
+    """Of each token of a chat and a continuation, by one plain forward. The first and images' have None."""
+    given = continued(inputs(family, [one]), continuation)
+    ids, logprobs = given["input_ids"][0].tolist(), target(family)(**given).logits[0].log_softmax(-1)
+    image = target(family).config.image_token_id
+    return [None, *(None if id_ == image else logprobs[i, id_].item() for i, id_ in enumerate(ids[1:]))]
 
 
 FIRST, SECOND, TALL = picture(1), picture(2), picture(3, (16, 32))

@@ -12,6 +12,7 @@ import pytest
 
 from batchspec.cli import main
 from batchspec.jobs.local_ray import LOOPBACK_ONLY
+from tests.images.tiny import picture, save
 from tests.jobs.tiny import save_model
 
 # Some tests import Ray before they start a cluster.
@@ -77,6 +78,11 @@ def draft(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("draft"), seed=1)
 
 
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return save("idefics3", tmp_path_factory.mktemp("vision"))
+
+
 @pytest.fixture
 def command(capsys):
     """Runs the command in this process."""
@@ -101,9 +107,12 @@ def generate(command, target):
 
 
 @pytest.fixture
-def run_examples(command, target, draft, tmp_path, monkeypatch):
-    """Runs the examples of a page in order, with tiny models for the named ones."""
+def run_examples(command, target, draft, vision_model, tmp_path, monkeypatch):
+    """Runs the examples of a page in order, with tiny models for the named ones, beside two scans."""
     monkeypatch.chdir(tmp_path)
+    Path("scans").mkdir()
+    for number in (1, 2):
+        picture(number).save(f"scans/page-{number}.png")
 
     def run_in_shell(code):
         pipes, log = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, ""
@@ -121,11 +130,12 @@ def run_examples(command, target, draft, tmp_path, monkeypatch):
     def run_examples(text):
         text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", draft)
         text = re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", target, text)
+        text, names = re.sub(r"HuggingFaceTB/SmolVLM-\w+-Instruct", vision_model, text), {}
         for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
             if language == "bash":
                 run_in_shell(code)
             else:
                 assert language == "python"
-                exec(code, {})
+                exec(code, names)
 
     return run_examples

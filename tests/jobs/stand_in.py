@@ -31,5 +31,15 @@ class Answerer:
             emit({"row": row.number, "worker": os.getpid()})
 
 
+class Echo:
+    """Answers each row with its images."""
+
+    decoder = SimpleNamespace(stats=Stats())
+
+    def answer(self, rows, emit):
+        for row in rows:
+            emit({"images": row.images})
+
+
 def refuse():
     raise JobError("the decoder cannot be loaded")

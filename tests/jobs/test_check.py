@@ -46,6 +46,12 @@ def test_it_names_the_layer_that_is_not_exact(command, tmp_path):
     assert found["target"]["prefix sharing"] == "yes" and found["draft"] == {"is": "ngram"}
 
 
+def test_it_says_whether_each_model_takes_images(command, vision_model, target):
+    found = sections(command("check", "--target", vision_model, "--draft", target, "--device", "cpu").out)
+    assert found["target"]["images"] == "yes"
+    assert found["draft"]["images"] == "no, because it has no token that stands for an image"
+
+
 def test_a_refused_model_ends_it_with_the_reason(command, tmp_path):
     run = command("check", "--target", saved(tmp_path, "mamba"), "--device", "cpu")
     assert run.status == 2 and "recurrent or other state" in run.err

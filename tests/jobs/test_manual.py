@@ -11,6 +11,7 @@ from tests.jobs.conftest import MANUAL, ROOT, read
 def test_the_readmes_jobs(run_examples):
     run_examples((ROOT / "README.md").read_text().partition("\n## Jobs\n")[2].partition("\n## ")[0])
     assert [list(json.loads(record["text"])) for record in read("products.jsonl")] == [["product"]] * 2
+    assert [record["id"] for record in read("pages.jsonl")] == ["page-1.png", "page-2.png"]
     labels = read("labels.jsonl")
     assert {record["text"] for record in labels} <= {"positive", "negative"} and "kettle" in labels[0][
         "review"

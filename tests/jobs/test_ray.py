@@ -14,6 +14,7 @@ from batchspec.jobs.errors import JobError
 from batchspec.jobs.local_ray import local_cluster
 from batchspec.jobs.records import InputRow
 from batchspec.ray import Generate
+from batchspec.requests.image_files import ImageFile
 from tests.jobs import stand_in
 from tests.jobs.conftest import COMMAND, MANUAL, environment, parse, read, write_rows
 from tests.requests import thinker
@@ -85,6 +86,13 @@ class TestOnACluster:
         run = subprocess.run([*COMMAND, "generate", *flags], capture_output=True, text=True, timeout=600)
         assert run.returncode == 1 and "2 of 20 rows failed" in run.stderr, run.stderr
         assert parse(run.stdout) == expected and "rows were cut off" in run.stderr
+
+    def test_workers_get_images_without_seeing_their_files(self, address, tmp_path):
+        (tmp_path / "page.png").write_bytes(b"pixels")
+        files = [ImageFile.of(tmp_path / name, 1) for name in ("page.png", "none.png")]
+        records, cluster = [], Cluster(stand_in.Echo, {"device": "cpu"}, 1)
+        cluster.answer(iter([InputRow(1, images=files)]), records.append, 1)
+        assert records == [{"images": [ImageFile(b"pixels", files[0].name), files[1]]}]
 
     def test_the_manuals_examples(self, address, run_examples, monkeypatch):
         monkeypatch.setattr("batchspec.jobs.cluster.local_cluster", contextlib.nullcontext)

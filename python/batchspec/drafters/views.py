@@ -83,6 +83,8 @@ class ViewProposer(Proposer):
             vision = self._see(media.encoding.pixels.sample)
         except UnsupportedModelError:
             return None
+        if vision.module is media.encoding.vision.module:  # the target drafts for itself
+            return media
         runs = [run._replace(bidirectional=vision.bidirectional) for run in media.runs]
         return replace(media, encoding=media.encoding.for_draft(vision), runs=runs)
 

@@ -12,7 +12,7 @@ from batchspec.engine.budget import Claim
 from batchspec.engine.loop import Loop, release_media
 from batchspec.engine.scheduler import Scheduler
 from batchspec.engine.tally import Tally
-from batchspec.messages import Request, ScoreRequest
+from batchspec.messages import Request, number_of
 from batchspec.sampling.sequence import Sequence
 
 
@@ -64,8 +64,7 @@ class EngineCore:
                 self._claim.check(loop, with_forks(rows[:1]))
             except (ValueError, TypeError) as error:
                 kind = ValueError if isinstance(error, UnicodeError) else type(error)
-                number = min(request.continuations) if isinstance(request, ScoreRequest) else index
-                raise kind(f"prompt {number}: {error}") from error
+                raise kind(f"prompt {number_of(request, index)}: {error}") from error
             with signals.Held():
                 self.unfinished[index] = list(rows)
                 self._added.extend(rows)

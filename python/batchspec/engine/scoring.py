@@ -82,5 +82,4 @@ def score_prompts(rows: list[Sequence], cache: KVCache, run: Callable[[Batch], O
         ends: dict[Row, int] = {row: prompt.end - 1 for row, prompt in prompts.items()}
         Scorer(cache, run, exact).extend({row: [prompt] for row, prompt in prompts.items()}, ends)
     for row, prompt in prompts.items():
-        assert row.prompt_logprobs is not None
-        row.prompt_logprobs[:] = [None, *prompt.logprobs]
+        row.set_prompt_logprobs(prompt.logprobs)

@@ -10,6 +10,7 @@ from batchspec.messages import Request, Result
 from batchspec.spelling import Spelling
 
 from .errors import JobError
+from .images import with_images
 from .records import JSONL, Answer, Chat, InputRow, Prompt, Record, RecordFormat
 from .settings import combine, derive_seed
 
@@ -59,6 +60,20 @@ class Answerer:
             self.decoder.engine(**combine(self.settings, {})).close()
         except (ValueError, TypeError) as error:
             raise JobError(str(error)) from error
+
+    def check_images(self) -> None:
+        """Stops a job of images whose decoder can take none, or every row would get that as its error."""
+        from batchspec.requests.images import SAMPLE, about  # which imports torch
+
+        if self.raw:
+            raise JobError("images go through the chat template, and cannot be combined with --raw")
+        try:
+            with self.decoder.engine(
+                max_new_tokens=1, images_kwargs=self.settings.get("images_kwargs")
+            ) as engine:
+                engine.add(about(SAMPLE))
+        except ValueError as error:
+            raise JobError(str(error.__cause__ or error)) from error
 
     def answer(
         self,
@@ -124,7 +139,7 @@ class Answerer:
             texts = [prompt]
             for result, turn in zip(earlier, row.turns[1:], strict=False):
                 texts += [result.text or "", str(turn)]
-            if row.raw or not self._chat:
+            if (row.raw or not self._chat) and not row.images:
                 return "\n".join(texts)
             chat: Chat = [{"role": _ROLES[i % 2], "content": text} for i, text in enumerate(texts)]
         elif isinstance(prompt[0], dict):
@@ -133,7 +148,7 @@ class Answerer:
             return prompt
         if self.system is not None and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": self.system}, *chat]
-        return chat
+        return with_images(chat, row.images) if row.images else chat
 
     def _has_message(self, settings: Mapping[str, object]) -> bool:
         template = settings.get("response_template", self.has_template)

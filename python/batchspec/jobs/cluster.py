@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from batchspec.requests.image_files import ImageFile
 from batchspec.stats import Stats
 
 from .answers import Answerer
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
 
 # A task's last rows leave its batch part empty, and a worker that dies loses its task.
 _BATCHES_PER_TASK = 16
+_BYTES_PER_TASK = 2**29  # of images
 _COUNTERS = [name for name in vars(Stats()) if name.startswith("num_")]
 
 
@@ -77,12 +82,14 @@ class Cluster:
 
         size = min(self._task_size, -(-num_rows // self._workers)) if num_rows else self._task_size
         # The object store holds the rows, and spills them to disk, so workers need not see the input file.
-        blocks = []
-        while chunk := list(islice(rows, size)):
+        blocks, has_files = [], False
+        while chunk := _take(rows, size):
             blocks.append(ray.put(pyarrow.table({"rows": [pickle.dumps(chunk)]})))
+            has_files |= any(isinstance(image.source, str) for row in chunk for image in row.images)
         if not blocks:
             return
-        dataset = ray.data.from_arrow_refs(blocks).map_batches(
+        dataset = ray.data.from_arrow_refs(blocks)
+        dataset = (_with_files(dataset) if has_files else dataset).map_batches(
             Worker,
             fn_constructor_args=(self._load,),
             batch_size=1,
@@ -96,6 +103,41 @@ class Cluster:
                 emit(record)
             for name in _COUNTERS:
                 vars(self.stats)[name] += getattr(stats, name)
+
+
+def _take(rows: Iterator[InputRow], most: int) -> list[InputRow]:
+    """Takes the rows of one task, which are fewer if their images are large."""
+    taken, room = [], _BYTES_PER_TASK
+    for row in islice(rows, most):
+        taken.append(row)
+        if (room := room - sum(map(_size, row.images))) < 0:
+            break
+    return taken
+
+
+def _size(image: ImageFile) -> int:
+    if isinstance(image.source, str):
+        return os.path.getsize(image.source) if os.path.isfile(image.source) else 0
+    return len(image.source) if isinstance(image.source, bytes) else 0
+
+
+def _with_files(dataset: Dataset) -> Dataset:
+    """Adds a stage that reads the rows' images on this node, as the workers come to need them."""
+    import ray
+
+    here, one = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}, ray.data.TaskPoolStrategy(size=1)
+    return dataset.map_batches(_read_files, batch_size=1, compute=one, num_cpus=0, label_selector=here)
+
+
+def _read_files(batch: Mapping[str, Iterable[bytes]]) -> dict[str, list[bytes]]:
+    """Puts each image's bytes in place of its path. Where that fails, the worker finds the fault again."""
+    (rows,) = map(pickle.loads, batch["rows"])
+    for row in rows:
+        for place, image in enumerate(row.images):
+            with suppress(OSError):
+                if isinstance(image.source, str) and 0 < _size(image) <= _BYTES_PER_TASK:
+                    row.images[place] = replace(image, source=Path(image.source).read_bytes())
+    return {"rows": [pickle.dumps(rows)]}
 
 
 def _outcomes(dataset: Dataset) -> Iterator[_Outcome]:

@@ -18,7 +18,10 @@ DECODER_OPTIONS = (
     *("attn_implementation", "experts_implementation"),
 )
 # Each is JSON, or the name of a file of it.
-JSON_SETTINGS = ("json_schema", "tools", "chat_template_kwargs", "logit_bias", "response_template")
+JSON_SETTINGS = (
+    *("json_schema", "tools", "chat_template_kwargs"),
+    *("logit_bias", "response_template", "images_kwargs"),
+)
 _SWITCH = argparse.BooleanOptionalAction
 
 
@@ -103,7 +106,7 @@ def _decoder_flags(group: argparse._ArgumentGroup, drafts: str = "store") -> Non
 
 def _input_flags(group: argparse._ArgumentGroup) -> None:
     source = group.add_mutually_exclusive_group(required=True)
-    source.add_argument("--input", metavar="FILE", help="which may be gzipped; - is standard input")
+    source.add_argument("--input", metavar="FILE", help="or a folder of images; - is standard input")
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     add = group.add_argument
     add("--format", choices=("jsonl", "json", "csv", "tsv", "text", "parquet"), help="default: detected")
@@ -111,6 +114,8 @@ def _input_flags(group: argparse._ArgumentGroup) -> None:
     add("--quoting", action=_SWITCH, help="whether quotes enclose a table's cells, or are plain text")
     add("--prompt-field", metavar="NAME", help="default: prompt, messages or turns")
     add("--template", metavar="TEXT", help='makes the prompt from columns, as in "Classify: {text}"')
+    add("--image-field", metavar="NAME", help="a column of images: paths, data URLs or Parquet's bytes")
+    add("--image-root", metavar="DIR", help="where images' paths start (default: the input's folder)")
     add("--system", metavar="TEXT", help="the system message of each chat that has none")
     add("--raw", action="store_true", help="do not put text prompts in the chat template")
 
@@ -149,6 +154,7 @@ def _setting_flags(group: argparse._ArgumentGroup) -> None:
     add("--tool-choice", metavar="auto|none|required|NAME", help="whether to call a tool, or which")
     add("--response-template", metavar="JSON|FILE|false", help="parses reasoning and tool calls")
     add("--chat-template-kwargs", metavar="JSON|FILE", help='such as {"enable_thinking": false}')
+    add("--images-kwargs", metavar="JSON|FILE", help='for the processor, such as {"max_pixels": 500000}')
     add("--continue-final-message", action=_SWITCH, help="default: if it is the assistant's")
     add("--skip-special-tokens", action=_SWITCH, help="default: on")
     add("--logprobs", action="store_true", default=None, help="record each new token's")

@@ -18,11 +18,12 @@ from .answers import Answerer
 from .errors import JobError
 from .formats import detect, openai
 from .formats.reading import READER_VERSION
+from .images import is_folder
 from .output import Output, OutputFile, open_output
 from .records import JSONL
 from .rows import Reader
 from .settings import DEFAULT_MAX_NEW_TOKENS, ORIGINAL_ROW_SETTINGS
-from .source import Source, from_file, from_prompts
+from .source import Source, from_file, from_folder, from_prompts
 
 OUTPUT_FORMATS = {"jsonl": JSONL, "openai": openai.RESULTS}
 _WEIGHTS_AND_KERNELS = ("quantization", "attn_implementation", "experts_implementation")
@@ -47,6 +48,8 @@ class Job:
     def source(self, spool: bool) -> AbstractContextManager[Source]:
         if self.input is None:
             return nullcontext(from_prompts(self.prompts or [], self.reader))
+        if is_folder(self.input):
+            return nullcontext(from_folder(self.input, self.reader))
         return from_file(self.input, self.reader, spool)
 
     def load(self, name: str = "") -> Answerer:
@@ -54,14 +57,17 @@ class Job:
         decoder = models.load(self.target, self.draft, self.options)
         format = OUTPUT_FORMATS[self.output_format]
         parses = "response_template" in self.reader.settings
-        return Answerer(decoder, self.settings, self.raw, self.system, format, name or self.target, parses)
+        answerer = Answerer(
+            decoder, self.settings, self.raw, self.system, format, name or self.target, parses
+        )
+        if self.reader.image_field:
+            answerer.check_images()
+        return answerer
 
     def remote_loader(self) -> Callable[[], Answerer]:
         """Gives `load` for a worker, which has another working directory, and gets its rows already read."""
         target, draft = _absolute(self.target), self.draft and _absolute(self.draft)
-        remote = replace(self, target=target, draft=draft, reader=Reader(), prompts=None)
-        remote.reader.settings = self.reader.settings
-        return partial(remote.load, self.target)
+        return partial(replace(self, target=target, draft=draft, prompts=None).load, self.target)
 
     def describe(self, source: Source, target_version: str) -> dict[str, Any]:
         """Lists all that decides the records. The draft, batch size and the like decide only the speed."""
@@ -72,6 +78,7 @@ class Job:
             "quoting": reading.quoting,
             "system": self.system,
             "template": reader.template and reader.template.text,
+            "image_field": reader.image_field,
             "keep": list(reader.keep) or None,
             "output_format": None if self.output_format == "jsonl" else self.output_format,
             "row_settings": None if reader.settings == ORIGINAL_ROW_SETTINGS else reader.settings,
@@ -79,7 +86,9 @@ class Job:
         }
         return {
             "input": source.digest,
-            "input_format": reading.format or detect.suffix(self.input or ""),
+            "input_format": "folder"
+            if is_folder(self.input)
+            else reading.format or detect.suffix(self.input or ""),
             "encoding": reading.encoding,
             "prompt_field": list(reader.prompt_fields),
             "target": target_version,
@@ -166,6 +175,8 @@ def _absolute(name: str) -> str:
 def _review_fields(reader: Reader) -> None:
     """Refuses a column that was named and never seen, and lists the fields that were not used."""
     if reader.unseen_columns:
-        raise JobError(f"no row has the field {min(reader.unseen_columns)}, which --keep or --template names")
+        name = min(reader.unseen_columns)
+        flags = "--image-field" if name == reader.image_field else "--keep or --template"
+        raise JobError(f"no row has the field {name}, which {flags} names")
     if reader.ignored:
         print(f"note: these fields are not used: {', '.join(sorted(reader.ignored))}", file=sys.stderr)

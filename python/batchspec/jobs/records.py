@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchspec.messages import Result
+from batchspec.requests.image_files import ImageFile
 from batchspec.spelling import Spelling
 
 Record = dict[str, Any]  # a JSON object
@@ -26,6 +27,7 @@ class InputRow:
     raw: bool = False  # its text never goes through the chat template
     separate: bool = False  # `turns` are prompts that do not see each other
     kept: dict[str, object] = field(default_factory=dict)
+    images: list[ImageFile] = field(default_factory=list)  # in the order of their places in the first turn
 
     @property
     def id(self) -> int | str:

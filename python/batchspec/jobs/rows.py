@@ -12,6 +12,7 @@ from .formats import openai
 from .formats.jsonl import decoded, unique_fields
 from .formats.reading import Columns, Reading
 from .formats.table import field_name
+from .images import ImageFolders, images_in, take_images
 from .records import InputRow, Prompt
 from .settings import MAX_SAMPLES, ROW_SETTINGS, parse_settings
 from .template import Template
@@ -32,6 +33,8 @@ class Reader:
         template: str | None = None,
         keep: Sequence[str] = (),
         quoting: bool | None = None,
+        image_field: str | None = None,
+        image_folders: ImageFolders | None = None,
     ) -> None:
         if prompt_field and template is not None:
             raise JobError("the prompt comes from --prompt-field or from --template, not both")
@@ -39,17 +42,26 @@ class Reader:
         self.template = None if template is None else Template(template)
         self.keep = {name: field_name(name) for name in keep}
         self.settings: Sequence[str] = ROW_SETTINGS
-        columns = self.template.columns if self.template else ()
+        self.image_field = field_name(image_field) if image_field else None
+        self.image_folders = image_folders or ImageFolders()
+        images = (self.image_field,) if self.image_field else ()
+        columns = tuple(dict.fromkeys((*self.template.columns, *images))) if self.template else ()
+        if self.template and not columns:
+            raise JobError("--template names no column, as {text} would")
+        if self.template and not self.template.text.strip():
+            raise JobError("--template is empty")
         self.prompt_fields = columns or ((field_name(prompt_field),) if prompt_field else PROMPT_FIELDS)
+        self._other_fields = ("id", *images)
         self.ignored: set[str] = set()
-        self.unseen_columns = {*columns, *self.keep.values()}
+        self.unseen_columns = {*columns, *images, *self.keep.values()}
 
     def read(self, stream: IO[bytes], name: str) -> Iterator[InputRow]:
         """Yields the rows of a stream. A fault that hides where they are raises a `JobError`."""
         ids: set[str] = set()
         # A line of text can fill a template of one column.
         required = len(self.prompt_fields) > 1 if self.template else self.prompt_fields != PROMPT_FIELDS
-        columns = Columns(self.prompt_fields, ("id", *self.settings, *self.keep.values()), required)
+        others = (*self._other_fields, *self.settings, *self.keep.values())
+        columns = Columns(self.prompt_fields, others, required, self.image_field)
         entries = formats.read(stream, name, self.reading, columns)
         try:
             for number, (line, value) in enumerate(entries, 1):
@@ -69,16 +81,21 @@ class Reader:
             self.unseen_columns.difference_update(fields)
             if self.keep:
                 _check_text(kept := {name: fields.get(column) for name, column in self.keep.items()})
-                row.kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)  # JSON has no NaN
+                text = json.dumps(kept, default=lambda _: None)  # JSON has no bytes, and no NaN
+                row.kept = json.loads(text, parse_constant=lambda _: None)
+            images = images_in(fields.get(self.image_field)) if self.image_field else []
             if self._is_request(fields):
                 self._read_request(row, fields)
                 used: Sequence[str] = openai.FIELDS
             else:
                 row.own_id = None if _is_empty(fields.get("id")) else _identifier(fields["id"])
-                row.turns = [self.template.fill(fields)] if self.template else self._turns(fields)
+                row.turns = (
+                    [self.template.fill(fields, bool(images))] if self.template else self._turns(fields)
+                )
                 given = {name: item for name, item in fields.items() if self._is_setting(name, item)}
                 row.settings = parse_settings(given)
-                used = ("id", *self.settings, *self.prompt_fields)
+                used = (*self._other_fields, *self.settings, *self.prompt_fields)
+            take_images(row, images, self.image_folders)
             _check_text([row.id, row.turns, row.settings])
             unused = fields.keys() - used - {*self.keep.values()}
             filled = (name[:40] for name in unused if not _is_empty(fields[name]))

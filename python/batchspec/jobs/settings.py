@@ -132,6 +132,7 @@ SETTINGS: Mapping[str, Callable[[object], object]] = {
     "labels": _json(list | tuple, "a JSON list of strings"),
     "tool_choice": _tool_choice,
     "response_template": _response_template,
+    "images_kwargs": _object,
 }
 # OpenAI's and vLLM's names.
 ALIASES = {

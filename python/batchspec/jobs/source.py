@@ -1,4 +1,4 @@
-"""Where a job's rows come from: a file, a pipe or the command line."""
+"""Where a job's rows come from: a file, a folder, a pipe or the command line."""
 
 import hashlib
 import os
@@ -10,12 +10,16 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from .errors import JobError
+from .images import list_images
 from .records import InputRow
 from .rows import Reader
 
+FOLDER_FIELD = "image"  # of a row that a folder gives
 _ROWS_AHEAD = 64
 
 
@@ -32,6 +36,23 @@ class Source(NamedTuple):
 def from_prompts(prompts: list[str], reader: Reader) -> Source:
     rows = [reader.row(number, prompt) for number, prompt in enumerate(prompts, 1)]
     return Source(iter(rows), len(prompts), hashlib.sha256(ascii(prompts).encode()).hexdigest()[:16])
+
+
+def from_folder(folder: str, reader: Reader) -> Source:
+    """Makes a row of each image. The folder is known by their paths and sizes."""
+    if not (paths := list_images(folder)):
+        raise JobError(f"{folder} has no images")
+    digest = hashlib.sha256()
+    for path in paths:
+        size = os.path.getsize(full) if os.path.isfile(full := os.path.join(folder, path)) else None
+        digest.update(ascii((path, size)).encode())
+
+    def row(number: int, path: str) -> InputRow:
+        name = os.fsencode(path).decode(errors="backslashreplace")  # a file's name need not be text
+        return reader.row(number, {"id": name, FOLDER_FIELD: Path(path)})
+
+    row(1, paths[0])  # which shows the reader the columns that there are
+    return Source(map(row, count(1), paths), len(paths), digest.hexdigest()[:16])
 
 
 @contextmanager

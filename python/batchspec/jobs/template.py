@@ -21,17 +21,15 @@ class Template:
         self.text = text
         self._parts = [(literal, name and field_name(name)) for literal, name, _, _ in parts]
         self.columns = tuple(dict.fromkeys(name for _, name in self._parts if name))
-        if not self.columns:
-            raise JobError("--template names no column, as {text} would")
 
-    def fill(self, fields: Mapping[str, object]) -> str:
+    def fill(self, fields: Mapping[str, object], has_image: bool = False) -> str:
         if absent := [name for name in self.columns if name not in fields]:
             raise ValueError(
                 f"no field named {absent[0]}, which the template uses, among {list(fields)!r:.120}"
             )
         values = {name: _text(fields[name]) for name in self.columns}
-        if not "".join(values.values()).strip():
-            raise ValueError("the template's columns are empty")
+        if not (has_image or "".join(values.values()).strip()):
+            raise ValueError("the template's columns are empty" if values else "the row has no image")
         return "".join(literal + (values[name] if name else "") for literal, name in self._parts)
 
 

@@ -15,6 +15,7 @@ from batchspec.model.forward.module import RESIDUALS
 from batchspec.model.modes import without_cudnn_attention
 from batchspec.model.rewrite.clone import clone
 from batchspec.model.rewrite.intercept import intercepted
+from batchspec.model.rewrite.linears import use_linear_op
 
 ModelInputs = dict[str, Any]  # what a processor gives for a batch: `input_ids`, pixels and their sizes
 
@@ -30,6 +31,7 @@ class Vision:
     module: PreTrainedModel
     bidirectional: bool  # an image's tokens see each other in both directions
     cost: float  # the encoder's arithmetic for each token that it gives, over the text model's for one
+    backend: str | None = None  # of the linear op, which takes the products that it is faster at
 
     def encode(self, inputs: ModelInputs) -> Tensor:
         """The embeddings of all the image tokens of a batch, as `Media.embeddings` gives them."""
@@ -37,9 +39,12 @@ class Vision:
         def stop(call: object, **keywords: object) -> NoReturn:
             raise _Reached(keywords)
 
+        copy = intercepted(self.module, stop)
+        if self.backend:
+            use_linear_op(copy, self.backend, always=False)
         try:
             with without_cudnn_attention:
-                intercepted(self.module, stop)(**on_device(inputs, self.module), use_cache=False)
+                copy(**on_device(inputs, self.module), use_cache=False)
         except _Reached as reached:
             return image_embeddings(reached.args[0], inputs["input_ids"] == image_token(self.module))
         raise RuntimeError("the model did not call its text model")
@@ -125,13 +130,14 @@ class Images:
         if encoding.held is None:
             assert encoding.pixels
             try:
-                inputs = encoding.pixels.load()
-            except ValueError as error:
+                encoding.held = encoding.vision.encode(encoding.pixels.load())
+            except (torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
+            except (ValueError, RuntimeError, IndexError) as error:  # as when the text spells a placeholder
                 if not encoding.is_drafts:
-                    raise UnreadableMedia(str(error), self) from error
+                    raise UnreadableMedia(f"its images cannot be encoded: {error}", self) from error
                 table = encoding.vision.module.get_input_embeddings().weight  # a draft must fail no row
                 return table.new_zeros(1, self.num_tokens, table.shape[1])
-            encoding.held = encoding.vision.encode(inputs)
         return encoding.held[:, self.first : self.first + self.num_tokens]
 
     def hold(self, row: Row) -> None:

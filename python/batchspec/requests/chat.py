@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from batchspec.requests.image_files import ImageFile
+from batchspec import hf_private
+from batchspec.requests.image_files import PART_TYPES, ImageFile
 
 # `apply_chat_template` takes these for itself, and they would cut, pad or replace the prompt.
 RESERVED = (
@@ -30,6 +31,7 @@ class Chat:
         self.inputs = dict(settings.get("chat_template_kwargs") or {})  # the template's, besides the messages
         if settings.get("tools"):
             self.inputs["tools"] = settings["tools"]
+        self.images_kwargs = dict(settings.get("images_kwargs") or {})
         continues = settings.get("continue_final_message")
         self.continues: bool = self._messages[-1]["role"] == "assistant" if continues is None else continues
 
@@ -56,6 +58,8 @@ class Chat:
             return [{**part, "image": next(unplaced)} if part["type"] == "image" else part for part in given]
 
         messages = [{**message, "content": parts(message.get("content", ""))} for message in self._messages]
+        # It would take any that the template does not read for its own keywords, such as images to fetch.
+        read = hf_private.template_variables(processor) | {"tools"}
         try:
             return dict(
                 processor.apply_chat_template(
@@ -65,7 +69,8 @@ class Chat:
                     tokenize=True,
                     return_dict=True,
                     return_tensors="pt",
-                    **self.inputs,
+                    processor_kwargs={"images_kwargs": dict(self.images_kwargs)},
+                    **{name: value for name, value in self.inputs.items() if name in read},
                 )
             )
         except Exception as error:  # its template is a program too
@@ -132,7 +137,7 @@ def _part(part: object, images: list[ImageFile]) -> Message:
     if isinstance(part, Mapping) and kind == "text" and isinstance(part.get("text"), str):
         part["text"].encode()  # names a lone surrogate
         return {"type": "text", "text": part["text"]}
-    if isinstance(part, Mapping) and kind in ("image", "image_url"):
+    if isinstance(part, Mapping) and kind in PART_TYPES:
         images.append(ImageFile.of(part, len(images) + 1))
         return {"type": "image"}
     if any(medium in str(kind) for medium in ("video", "audio")):

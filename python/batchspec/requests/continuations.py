@@ -16,7 +16,7 @@ from batchspec.requests.responses import decode
 from batchspec.sampling.continuations import Continuation, Scoring
 from batchspec.sampling.sequence import Sequence
 
-_SETTINGS = ("tools", "chat_template_kwargs", "continue_final_message")  # those that bear on a score
+_SETTINGS = ("tools", "chat_template_kwargs", "continue_final_message", "images_kwargs")  # of a score
 _TAIL = 16  # of a prompt's tokens, which are read again with the text that follows them
 
 
@@ -137,8 +137,8 @@ def _choose_label(labels: tuple[str, ...], lengths: list[int], row: Sequence) ->
     """Makes the likeliest label the row's answer. `lengths` count the tokens that hold each one's text."""
     assert row.scoring
     scored, prompt = row.scoring.continuations[: len(labels)], row.scoring.continuations[len(labels) :]
-    if prompt and row.prompt_logprobs:
-        row.prompt_logprobs[1:] = prompt[0].logprobs
+    if prompt:
+        row.set_prompt_logprobs(prompt[0].logprobs)
     weights = _exclusive_logprobs(scored)
     if any(map(math.isnan, weights)) or (most := max(weights)) == -math.inf:
         return row.fail("no label can be chosen: the scores are NaN, or none has any probability")

@@ -1,104 +1,98 @@
-"""From an image as a message names it, to its pixels."""
+"""From an image as a message or a table names it, to its pixels. Jobs use this before they import torch."""
 
 import base64
-import binascii
 import io
 import os
 import re
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 89_478_485  # from which Pillow takes a file for a decompression bomb
+PART_TYPES = ("image", "image_url")  # of a message, in transformers' form and in OpenAI's
+_KEYS = (*PART_TYPES, "bytes", "path", "url", "base64")  # of such a part, or of a cell that `datasets` wrote
+# Of Pillow's other formats, some would run another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-_KEYS = ("image", "image_url", "path", "url", "base64")  # of a part, in transformers' form and in OpenAI's
 
 
 @dataclass(frozen=True)
 class ImageFile:
     """An image that can be read again, so that its pixels need not be kept."""
 
-    source: "str | bytes | Image"  # a path, a file's content, or the caller's own object
+    source: "str | bytes | Image" = field(repr=False)  # an absolute path, a file's content, or an object
     name: str
 
     @classmethod
-    def of(cls, part: Mapping[str, object], number: int) -> "ImageFile":
-        """The image of a message's part, which is the prompt's `number`-th."""
-        key = next((key for key in _KEYS if part.get(key) is not None), None)
-        source, name = part.get(key or ""), f"image {number}"
-        source = source.get("url") if isinstance(source, Mapping) else source
-        if not isinstance(source, str | os.PathLike):
-            if not (isinstance(source, bytes) or type(source).__module__.startswith("PIL.")):
-                raise ValueError(
-                    f"{name} must be a PIL image, a path or a data URL, not {type(source).__name__}"
-                )
-            return cls(source, name)  # type: ignore[arg-type]
-        text = os.fsdecode(source)
-        if re.match(r"\s*[a-z][a-z0-9+.-]+://", text, re.IGNORECASE):
+    def of(cls, given: object, number: int, folder: str = "") -> "ImageFile":
+        """A prompt's `number`-th image, from a message's part or what it holds. Paths start in `folder`."""
+        name, key = f"image {number}", ""
+        while isinstance(given, Mapping):
+            name = f"the image {given['path']!s:.200}" if given.get("path") else name
+            key = next((key for key in _KEYS if given.get(key) is not None), "")
+            given = given.get(key)
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, bytes) or hasattr(given, "getexif"):
+            return cls(cast("bytes | Image", given), name)
+        if isinstance(given, str) and re.match(r"\s*[a-z][a-z0-9+.-]+://", given, re.IGNORECASE):
             raise ValueError(
-                f"{name} is a URL, and batchspec fetches none: give a path or a data URL for {text:.80}"
+                f"{name} is a URL, and batchspec fetches none: give a path or a data URL for {given:.80}"
             )
-        if key != "base64" and not text.startswith("data:"):
-            return cls(os.path.abspath(text), f"the image {text:.200}")
-        try:
-            return cls(base64.b64decode(text.rpartition(",")[2]), name)
-        except (binascii.Error, ValueError) as error:
-            raise ValueError(f"{name} is not valid base64: {error}") from None
+        if isinstance(given, str) and (key == "base64" or given.startswith("data:")):
+            try:
+                return cls(base64.b64decode(given.rpartition(",")[2]), f"image {number}")
+            except ValueError as error:
+                raise ValueError(f"image {number} is not valid base64: {error}") from None
+        if not isinstance(given, str | os.PathLike):
+            raise ValueError(f"{name} must be a PIL image, a path or a data URL, not {type(given).__name__}")
+        path = os.fsdecode(given)
+        return cls(os.path.join(os.path.abspath(folder), path), f"the image {path:.200}")
 
     def read(self) -> "Image":
-        """It in RGB: upright, and on white where it is transparent."""
+        """Decodes it to RGB: upright, and on white where it is transparent."""
         try:
-            from PIL import Image, ImageOps
+            from PIL import Image
         except ImportError:
             raise ValueError('images need Pillow: pip install "batchspec[images]"') from None
+        source = self.source
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-                if isinstance(self.source, Image.Image):
-                    return _flattened(ImageOps.exif_transpose(_checked(self.source)))
-                with _open(self.source) as file:
-                    image = Image.open(file, formats=[name for name in _FORMATS if _is_known(name)])
-                    if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
-                        raise ValueError(f"it has {pages} pages; give each as an image of its own")
-                    return _flattened(ImageOps.exif_transpose(_checked(image)))
+            if isinstance(source, Image.Image):
+                return _as_seen(source)
+            if isinstance(source, str) and os.path.exists(source) and not os.path.isfile(source):
+                raise ValueError("it is not a file")  # a pipe would never end
+            with Image.open(
+                io.BytesIO(source) if isinstance(source, bytes) else source, "r", _FORMATS
+            ) as image:
+                if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
+                    raise ValueError(f"it has {pages} pages; give each as an image of its own")
+                return _as_seen(image)
         except Image.UnidentifiedImageError:
-            raise ValueError(f"{self.name} cannot be read: it is not one of {', '.join(_FORMATS)}") from None
+            raise self.unreadable(f"it is not one of {', '.join(_FORMATS)}") from None
         except Exception as error:  # each format's decoder fails in ways of its own
-            raise ValueError(
-                f"{self.name} cannot be read: {getattr(error, 'strerror', None) or error}"
-            ) from None
+            raise self.unreadable(getattr(error, "strerror", None) or error) from None
+
+    def unreadable(self, cause: object) -> ValueError:
+        return ValueError(f"{self.name} cannot be read: {cause}")
 
 
-def _is_known(format: str) -> bool:
-    from PIL import Image
-
-    return format in Image.registered_extensions().values()
-
-
-def _open(source: str | bytes) -> IO[bytes]:
-    if isinstance(source, bytes):
-        return io.BytesIO(source)
-    if os.path.exists(source) and not os.path.isfile(source):  # a pipe would never end
-        raise ValueError("it is not a file")
-    return open(source, "rb")
+def names_an_image(part: Mapping[str, object]) -> bool:
+    """Whether an image part does more than mark a place."""
+    return any(part.get(key) is not None for key in _KEYS)
 
 
-def _checked(image: "Image") -> "Image":
+def _as_seen(image: "Image") -> "Image":
+    """The image as a viewer shows it. A plain conversion would put transparent ink on black."""
+    from PIL import Image, ImageOps
+
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ValueError(
             f"it has {image.width:,} by {image.height:,} pixels, and the limit is {MAX_PIXELS:,}"
         )
-    return image
-
-
-def _flattened(image: "Image") -> "Image":
-    from PIL import Image
-
-    if image.mode.startswith("I;16"):  # a conversion would clip a scanner's 16 bits to white
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # a scanner's 16 bits, which would be clipped to white
         image = image.convert("I").point(lambda value: value / 256)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

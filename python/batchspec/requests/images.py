@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -11,13 +11,14 @@ from weakref import WeakKeyDictionary
 from transformers import ProcessorMixin
 
 from batchspec.model.vision import Encoding, Images, ModelInputs, See, Vision, generate_positions, image_token
-from batchspec.requests.chat import Chat
+from batchspec.requests.chat import Chat, Message
 from batchspec.requests.image_files import ImageFile
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _PROMPTS_WITH_PIXELS = 8  # that wait for their prefill. The images of any others are read again then.
+SAMPLE = ImageFile(b"P6 84 56 255 " + bytes(i * i % 251 for i in range(84 * 56 * 3)), "a sample")
 _TILING = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")  # which would make a probe slow
 
 
@@ -41,9 +42,9 @@ class ImageReader:
         tokens = inputs["input_ids"][0].tolist()
         if not (count := tokens.count(image_token(vision.module))):
             raise ValueError("the chat template leaves its images out")
-        # A run's key stands for its own image and those before it, or else for all.
-        ends = self._ends(processor, vision, images, count)
-        keys = [_key(digests[: n + 1]) for n in range(len(ends) - 1)] + [_key(digests)]
+        # A run's key stands for its own image and those before it, or else for all, and for their processing.
+        ends, how = self._ends(processor, vision, images, chat, count), repr(chat.images_kwargs).encode()
+        keys = [run_key(b"".join(digests[:n]) + how) for n in (*range(1, len(ends)), len(images))]
         runs = vision.runs(tokens, lambda _, own: keys[bisect(ends, own[-1])])
 
         pixels = _ChatPixels(chat, digests, processor, self._kept)
@@ -53,13 +54,13 @@ class ImageReader:
         return tokens, Images.of(Encoding(vision, pixels), runs, positions)
 
     def _ends(
-        self, processor: ProcessorMixin, vision: Vision, images: "list[Image]", count: int
+        self, processor: ProcessorMixin, vision: Vision, images: "list[Image]", chat: Chat, count: int
     ) -> list[int]:
         """How many image tokens there are up to the end of each image, or only of the last."""
         if len(images) == 1 or not self._apart:
             return [count]
-        alone = (_with_only(processor, image)["input_ids"] == image_token(vision.module) for image in images)
-        ends = list(itertools.accumulate(int(is_image.sum()) for is_image in alone))
+        alone = (_with_only(processor, image, chat.images_kwargs)["input_ids"] for image in images)
+        ends = list(itertools.accumulate(int((ids == image_token(vision.module)).sum()) for ids in alone))
         return ends if ends[-1] == count else [count]
 
 
@@ -87,25 +88,24 @@ class _ChatPixels:
 
 
 def sample(processor: ProcessorMixin) -> ModelInputs:
-    """A chat with a small image that is nowhere the same."""
-    image = ImageFile(b"P6 84 56 255 " + bytes(i * i % 251 for i in range(84 * 56 * 3)), "a sample").read()
+    """The inputs of a chat about a small image, on which to probe a model."""
     untiled = {name: False for name in _TILING if getattr(processor.image_processor, name, False)}
-    return _with_only(processor, image, **untiled)
+    return _with_only(processor, SAMPLE.read(), untiled)
 
 
-def _with_only(processor: ProcessorMixin, image: "Image", **keywords: bool) -> ModelInputs:
+def _with_only(processor: ProcessorMixin, image: "Image", images_kwargs: Mapping[str, object]) -> ModelInputs:
     """The inputs of a short chat about one image."""
-    parts = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
-    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
-    return dict(processor(text=[text], images=[[image]], return_tensors="pt", **keywords))
+    chat = Chat(processor.tokenizer, about(image), {"images_kwargs": images_kwargs})
+    return chat.process(processor, [image])
+
+
+def about(image: object) -> list[Message]:
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": "What is this?"}]
+    return [{"role": "user", "content": parts}]
 
 
 def _digest(image: "Image") -> bytes:
     return hashlib.sha256(repr(image.size).encode() + hashlib.sha256(image.tobytes()).digest()).digest()
-
-
-def _key(digests: list[bytes]) -> int:
-    return run_key(b"".join(digests))
 
 
 def run_key(content: bytes) -> int:

@@ -23,6 +23,7 @@ from batchspec.sampling.sequence import Processor, Sequence
 from batchspec.sampling.warpers import WARPERS, Warpers
 
 _DEFAULT_NEW_TOKENS = 20  # as in stock `generate`
+_REPETITION = ("repetition_penalty", "encoder_repetition_penalty")
 
 
 class Intake:
@@ -88,6 +89,8 @@ class Intake:
             return
         for name in ("bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"):
             check_ids(name, _flatten(settings.get(name)), facts)
+        if any(is_set(name, settings.get(name)) for name in _REPETITION):  # which look up placeholders too
+            check_ids("under a repetition penalty, it", row.tokens, facts)
         bias = settings.get("sequence_bias") or ()
         check_ids("sequence_bias", _flatten([b if isinstance(bias, dict) else b[0] for b in bias]), facts)
 

@@ -73,15 +73,12 @@ class PromptEncoder:
         chat = Chat(tokenizer, messages, settings)
         if chat.size > _CHUNK:
             check_text(tokenizer, chat.text(), self._facts)
-        if chat.images:
-            ids, media = self._images(chat)
-            return Prompt(ids, True, not chat.continues, chat.begun, media)
-        tokens = chat.tokens()
+        tokens, media = self._images(chat) if chat.images else (chat.tokens(), None)
         for name in [name for name in chat.inputs if name not in self._checked]:
             if chat.ignores(name, tokens):
                 warnings.warn(f"{name} has no effect: the chat template does not read it", stacklevel=1)
             self._checked.add(name)
-        return Prompt(tokens, True, not chat.continues, chat.begun)
+        return Prompt(tokens, True, not chat.continues, chat.begun, media)
 
     def _check_count(self, count: int, unit: str) -> None:
         if count >= self._facts.max_length:

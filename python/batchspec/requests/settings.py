@@ -29,7 +29,7 @@ _SWITCHES = ("logprobs", "prompt_logprobs", "skip_special_tokens", "continue_fin
 _OURS = (
     *("seed", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
     *("top_logprobs", "tools", "chat_template_kwargs", *PENALTIES, *_SWITCHES, *grammar.KINDS),
-    *("labels", "tool_choice", "response_template"),
+    *("labels", "tool_choice", "response_template", "images_kwargs"),
 )
 # These end an answer with "stop" wherever it is, so a grammar could not promise that it is valid.
 _CUTTING = ("stop_strings", "stopping_criteria", "max_time", "forced_eos_token_id")
@@ -77,6 +77,7 @@ _INSTEAD = {
     "allowed_token_ids": "prefix_allowed_tokens_fn",
     "logits_processors": "logits_processor",
     "functions": "tools",
+    **dict.fromkeys(("mm_processor_kwargs", "processor_kwargs"), "images_kwargs"),
     "add_generation_prompt": "continue_final_message, which is its opposite",
     **{name: f"chat_template_kwargs={{{name!r}: ...}}" for name in ("enable_thinking", "reasoning_effort")},
 }
@@ -220,9 +221,10 @@ def _checked(name: str, value: Any) -> Any:
         isinstance(value, list | tuple) and all(isinstance(tool, dict) or callable(tool) for tool in value)
     ):
         raise TypeError("tools must be a list of JSON schemas or functions")
-    if name == "chat_template_kwargs":
-        if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-            raise TypeError(f"chat_template_kwargs must be a dict with string keys, not {value!r:.60}")
-        if reserved := [key for key in value if key in chat.RESERVED]:
-            raise ValueError(f"chat_template_kwargs holds a template's variables, and {reserved[0]} is none")
+    if name in ("chat_template_kwargs", "images_kwargs") and not (
+        isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+    ):
+        raise TypeError(f"{name} must be a dict with string keys, not {value!r:.60}")
+    if name == "chat_template_kwargs" and (reserved := [key for key in value if key in chat.RESERVED]):
+        raise ValueError(f"chat_template_kwargs holds a template's variables, and {reserved[0]} is none")
     return value

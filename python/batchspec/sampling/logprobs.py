@@ -29,6 +29,7 @@ def of_tokens(
 ) -> tuple[list[float], list[int], list[dict[int, float]]]:
     """Each token's log-probability at its place in `[N, V]` logits, and the best and `top` tokens there."""
     at, wanted = upload(torch.tensor([places, tokens]), logits.device)
+    wanted = wanted.clamp(max=logits.shape[1] - 1)  # an image's placeholder need not be in the vocabulary
     with arithmetic(exact):
         logprobs = logits.float().log_softmax(-1)
         values, ids = logprobs.topk(top) if top else (logprobs[:, :0], logprobs[:, :0])

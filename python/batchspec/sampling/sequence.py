@@ -67,6 +67,13 @@ class Sequence:
     def remaining(self) -> int:
         return self.max_length - len(self.tokens)
 
+    def set_prompt_logprobs(self, logprobs: list[float]) -> None:
+        """Takes those of all tokens but the first. Media's places get None, since no model predicts them."""
+        assert self.prompt_logprobs is not None
+        self.prompt_logprobs[:] = [None, *logprobs]
+        for places, _, _ in self.media.runs if self.media else ():
+            self.prompt_logprobs[places.start : places.stop] = [None] * len(places)
+
     def append(self, token: int) -> None:
         """Adds a token. `settle` then decides whether it is the last."""
         self.tokens.append(token)

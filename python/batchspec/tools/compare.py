@@ -173,4 +173,7 @@ def _token_ids(decoder: Decoder, prompts: Iterable[object], max_new_tokens: int)
                 f"prompt {index} has settings of its own, which a batch of `generate` cannot honour"
             )
     with closing(assembly_of(decoder).engine({"max_new_tokens": max_new_tokens, "do_sample": False})) as core:
-        return [list(row.tokens) for prompt in prompts for row in core.add(as_request(prompt, {}))]
+        rows = [row for prompt in prompts for row in core.add(as_request(prompt, {}))]
+    if row := next((row for row in rows if row.media), None):
+        raise ValueError(f"prompt {row.index} has an image, and only text can be compared")
+    return [list(row.tokens) for row in rows]

@@ -40,22 +40,28 @@ def read(stream: IO[bytes], columns: Columns, reading: Reading) -> Iterator[Entr
             wanted.update(openai.FIELDS)
         used = [name for name in unread if field_name(name) in wanted]
         for batch in file.iter_batches(batch_size=32, columns=used, use_threads=False):
-            for row in _rows(batch, reading):
+            for row in _rows(batch, columns.images, reading):
                 yield Entry(0, row if isinstance(row, ValueError) else {**unread, **row})
     except (ArrowException, OSError, ValueError) as error:
         raise JobError(f"the Parquet file is damaged: {first_line(error)}") from None
 
 
-def _rows(batch: RecordBatch, reading: Reading) -> Iterator[dict[str, object] | ValueError]:
+def _rows(
+    batch: RecordBatch, images: str | None, reading: Reading
+) -> Iterator[dict[str, object] | ValueError]:
+    """Yields a batch's rows. The column of `images` keeps its bytes, and does not count for a row's size."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     for index in range(batch.num_rows):
         try:
-            row = {name: _as_json(_cell(name, column[index]), reading) for name, column in columns.items()}
+            cells = {name: _cell(name, column[index]) for name, column in columns.items()}
+            row = {
+                name: _as_json(cell, reading) for name, cell in cells.items() if field_name(name) != images
+            }
         except ValueError as error:
             yield error
             continue
         fits = len(json.dumps(row, ensure_ascii=False)) <= MAX_ROW_CHARACTERS
-        yield row if fits else ValueError(OVERSIZED)
+        yield cells | row if fits else ValueError(OVERSIZED)
 
 
 def _cell(name: str, cell: Scalar) -> object:

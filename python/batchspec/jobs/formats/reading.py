@@ -22,6 +22,7 @@ class Columns(NamedTuple):
     prompts: Collection[str]  # a header has one of these
     others: Collection[str]
     required: bool  # the user named the prompt's column, so the input is not plain text
+    images: str | None = None  # the one whose bytes are no text
 
 
 @dataclass

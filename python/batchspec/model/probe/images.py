@@ -60,7 +60,8 @@ def probe_images(model: Model, forward: Forward, sample: Callable[[], ModelInput
         runs = Vision(module, False, 0).runs(tokens, lambda *_: -2)
         bidirectional = _is_bidirectional(keywords.get("attention_mask"), row, places, runs)
         weights = sum(weight.numel() for weight in module.get_decoder().parameters())
-        vision = Vision(module, bidirectional, arithmetic / int(is_image.sum()) / weights)
+        backend = None if model.rewrite().keeps_ops else model.options.compute_backend
+        vision = Vision(module, bidirectional, arithmetic / int(is_image.sum()) / weights, backend)
         encoding = Encoding(vision, None, held=image_embeddings(keywords, is_image))
         media = Images.of(
             encoding, vision.runs(tokens, lambda *_: -2), inputs["position_ids"][..., row, places]
