@@ -5,6 +5,7 @@ supplies its attention, experts and RoPE.
 """
 
 import copy
+import os
 import re
 import sys
 
@@ -106,6 +107,8 @@ def _read(target: PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[str, Te
     """The tensors before the first prediction layer under our names, and the rest as a one-layer model's."""
     if not checkpoint.name:
         raise UnsupportedModelError("it was not loaded from a checkpoint, and only that has an MTP layer")
+    if os.path.isfile(checkpoint.name):
+        raise UnsupportedModelError("an MTP layer is not read from a GGUF file")
     depth = target.config.get_text_config(decoder=True).num_hidden_layers
     prefix = re.compile(
         rf"(model\.)?(language_model\.)?"

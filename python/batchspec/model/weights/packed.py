@@ -79,6 +79,19 @@ class PackedTensor(Tensor):
         return tensor
 
     @property
+    def data(self) -> Tensor:
+        return _alias(self)
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Becomes the other, as `Module.to` asks. torch alone would leave the old blocks to answer."""
+        if isinstance(other, PackedTensor):
+            vars(torch._C.TensorBase)["data"].__set__(self, other)
+            self.blocks, self.is_transposed = other.blocks, other.is_transposed
+        else:
+            torch.utils.swap_tensors(self, nn.Parameter(other.detach(), self.requires_grad))
+
+    @property
     def weights(self) -> list[QuantizedWeight]:
         return [part.weight for block in self.blocks for part in block if isinstance(part, PackedMatrix)]
 
