@@ -25,6 +25,7 @@ from batchspec.sampling.sequence import Sequence
 from bench.own_row import OwnRow
 
 Recorded = tuple[list[int], list[int]]  # a prompt and its answer
+_ROUND = 0.01  # the seconds that the policy is told for a plain round
 OWN_ROW_LENGTHS = (1, 2, 3, 4, 6, 8, 11, 15)
 
 
@@ -71,17 +72,12 @@ def replay(recorded: list[Recorded], cost: float, batch_size: int, shared: bool)
         counts = policy.choose(states, refills=True, padding=0).counts
         drafts = zip(rows, lookup.propose(rows, counts).lists(), strict=True)
         accepted = [verify(row, draft, recorded[row.index][1]) for row, draft in drafts]
-        began = time.process_time()
-        lookup.observe(rows, accepted)
-        seconds += time.process_time() - began
 
         clock += len(rows) + cost * sum(counts)
         ended = [row for row in rows if len(row.tokens) == sum(map(len, recorded[row.index]))]
         # The policy knows a forward by its tokens alone, so it is told the time of a full batch of as many.
-        times = (
-            Times(0, batch_size + cost * (len(rows) + sum(counts) - batch_size), False),
-            Times(0, 0, False),
-        )
+        told = _ROUND * (1 + cost * (len(rows) + sum(counts) - batch_size) / batch_size)
+        times = Times(0, told, False), Times(0, 0, False)
         none = [0] * len(rows)
         policy.observe(
             Round(states, none, none, none, sum(accepted), counts, 0, len(ended), 0, *times, False)

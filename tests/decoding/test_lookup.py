@@ -24,7 +24,7 @@ def row_of(prompt, **fields):
 def finish(lookup, prompt, answer):
     row = row_of(prompt)
     row.tokens += answer
-    lookup.observe([row], [0])
+    lookup.note([row])
     lookup.release(row)
 
 
@@ -138,7 +138,7 @@ def test_rows_of_one_round_draft_from_either_source(layout, monkeypatch):
         proposed = propose(self, rows, counts)
         for row, count, taken, tokens in zip(rows, counts, self._taken, proposed.lists(), strict=True):
             if taken or not count:
-                assert tokens == self._lookup._offered[row][:count]
+                assert tokens == self._lookup._offered[rows.index(row)][:count]
             else:
                 assert [tokens] == expected(draft(), [row.tokens], max_new_tokens=count)
         seen.add(frozenset(taken for taken, count in zip(self._taken, counts, strict=True) if count))

@@ -19,7 +19,7 @@ class LookupSource:
     shared: bool
     cost = DraftCost(max_tokens=0)  # all that it has are offers
 
-    def open(self, lent: Lent) -> Proposer:
+    def open(self, lent: Lent) -> "LookupProposer":
         return LookupProposer(self.shared)
 
 
@@ -36,36 +36,41 @@ class LookupProposer(Proposer):
     def __init__(self, shared: bool) -> None:
         self._shared = Ngrams() if shared else None
         self._texts: dict[Sequence, _Text] = {}
-        self._offered: dict[Sequence, list[int]] = {}
+        self._offered: list[list[int]] = []  # to the rows of this round
         self._last_prompt: tuple[int, ...] = ()
         self._num_prompts = 0
 
     def offers(self, rows: list[Sequence]) -> list[list[float]]:
-        found = self._look_up(rows, [min(MAX_DECODE_TOKENS, row.remaining) - 1 for row in rows])
-        self._offered = {row: tokens for row, (tokens, _) in zip(rows, found, strict=True)}
+        self.note(rows)
+        return self.offers_as_noted(rows)
+
+    def offers_as_noted(self, rows: list[Sequence]) -> list[list[float]]:
+        """The offers from the text that has been noted so far. A row that never was gets none."""
+        found = [self._look_up(row, min(MAX_DECODE_TOKENS, row.remaining) - 1) for row in rows]
+        self._offered = [tokens for tokens, _ in found]
         return [chances for _, chances in found]
 
     def propose(self, rows: list[Sequence], counts: list[int]) -> Draft:
-        if self._offered:
-            return Draft.of([self._offered[row][:count] for row, count in zip(rows, counts, strict=True)])
-        return Draft.of([tokens for tokens, _ in self._look_up(rows, counts)])
+        if not self._offered:  # as under a fixed k
+            self.note(rows)
+            return Draft.of([self._look_up(row, count)[0] for row, count in zip(rows, counts, strict=True)])
+        return Draft.of([tokens[:count] for tokens, count in zip(self._offered, counts, strict=True)])
 
-    def observe(self, rows: list[Sequence], accepted: list[int]) -> None:
-        self._offered = {}
+    def release(self, row: Sequence) -> None:
+        if row in self._texts and self._shared is not None:
+            self.note([row])
+        self._texts.pop(row, None)
+
+    def note(self, rows: list[Sequence]) -> None:
+        """Adds the rows' new text to the tables."""
         for row in rows:
             text = self._texts.get(row) or self._begin(row)
             text.ngrams.add(row.tokens, range(text.num_noted, len(row.tokens)), text.author, learn=True)
             text.num_noted = len(row.tokens)
 
-    def release(self, row: Sequence) -> None:
-        self._texts.pop(row, None)
-
-    def _look_up(self, rows: list[Sequence], counts: list[int]) -> list[tuple[list[int], list[float]]]:
-        texts = [self._texts.get(row) or self._begin(row) for row in rows]
-        return [
-            text.ngrams.guess(row.tokens, text.author, count, _LEAST_CHANCE)
-            for row, text, count in zip(rows, texts, counts, strict=True)
-        ]
+    def _look_up(self, row: Sequence, most: int) -> tuple[list[int], list[float]]:
+        text = self._texts.get(row)
+        return text.ngrams.guess(row.tokens, text.author, most, _LEAST_CHANCE) if text else ([], [])
 
     def _begin(self, row: Sequence) -> _Text:
         """Notes a row's prompt, but for its media and for a start that the last prompt had too.

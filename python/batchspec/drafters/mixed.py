@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from batchspec.cache.batch import Batch
 from batchspec.cache.row import Row
+from batchspec.drafters.lookup import LookupProposer, LookupSource
 from batchspec.drafters.proposer import DraftCost, DraftSource, Lent, Proposer
 from batchspec.model.forward.protocol import Output
 from batchspec.sampling.draft import Draft
@@ -18,7 +19,7 @@ from specdec_kernels.transfer import upload
 @dataclass
 class MixedSource:
     model: DraftSource
-    lookup: DraftSource
+    lookup: LookupSource
 
     @property
     def cost(self) -> DraftCost:
@@ -29,13 +30,17 @@ class MixedSource:
 
 
 class MixedProposer(Proposer):
-    def __init__(self, model: Proposer, lookup: Proposer) -> None:
+    """The lookup notes a round's tokens during the target's next forward, so a GPU does not wait for it."""
+
+    def __init__(self, model: Proposer, lookup: LookupProposer) -> None:
         self.caches = model.caches
         self._model, self._lookup = model, lookup
         self._taken: list[bool] = []
+        self._unnoted: list[Sequence] = []
 
     def offers(self, rows: list[Sequence]) -> list[list[float]]:
-        return self._lookup.offers(rows)
+        self._unnoted = rows
+        return self._lookup.offers_as_noted(rows)
 
     def take(self, offers: list[bool]) -> None:
         self._taken = offers
@@ -50,10 +55,11 @@ class MixedProposer(Proposer):
 
     def read(self, batch: Batch, output: Output) -> None:
         self._model.read(batch, output)
+        rows, self._unnoted = self._unnoted, []
+        self._lookup.note(rows)
 
     def observe(self, rows: list[Sequence], accepted: list[int]) -> None:
         self._model.observe(rows, accepted)
-        self._lookup.observe(rows, accepted)
 
     def release(self, row: Sequence) -> None:
         self._model.release(row)

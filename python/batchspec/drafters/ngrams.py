@@ -3,6 +3,7 @@
 The idea of learning from all of a job's rows is that of SuffixDecoding (arXiv 2411.04975).
 """
 
+import functools
 from collections.abc import Iterable, MutableMapping
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -23,9 +24,8 @@ _LATEST = _STEPS * (_MOST_SEEN.bit_length() + 1)
 _FIRST, _DIFFERS, _AGREES, _NUM_KINDS = (2 * _LATEST * i for i in range(4))
 _ONCE = _STEPS + (_STEPS - 1) + _LATEST
 
-Entry = tuple[
-    int, int, int, int
-]  # the most frequent follower, the kind, how often it and how often any followed
+# The most frequent follower, the kind, how often that token followed, and how often any did.
+Entry = tuple[int, int, int, int]
 _T = TypeVar("_T")
 
 
@@ -46,8 +46,7 @@ class Ngrams:
 
     def __init__(self) -> None:
         self._orders = [
-            _Order(size, own, {}, [_prior(kind, doubt) for kind in range(_NUM_KINDS)], [_PRIOR] * _NUM_KINDS)
-            for size, own, doubt in _ORDERS
+            _Order(size, own, {}, [*_priors(doubt)], [_PRIOR] * _NUM_KINDS) for size, own, doubt in _ORDERS
         ]
         self._rivals: dict[int, int] = {}  # the counts of the other followers
 
@@ -116,11 +115,11 @@ class Ngrams:
         return guess, kind, count, seen
 
 
-def _prior(kind: int, doubt: float) -> float:
-    """The chance of a kind of match, until it is measured."""
-    bits, step = divmod(kind % _LATEST, _STEPS)
-    seen: float = 2 ** (bits - 1)
-    return min(1, (step + 0.4) / (_STEPS - 1)) * seen / (seen + doubt)
+@functools.cache
+def _priors(doubt: float) -> tuple[float, ...]:
+    """The chance of each kind of match, until it is measured."""
+    counts = [(2 ** (kind % _LATEST // _STEPS - 1), kind % _STEPS) for kind in range(_NUM_KINDS)]
+    return tuple(min(1, (step + 0.4) / (_STEPS - 1)) * seen / (seen + doubt) for seen, step in counts)
 
 
 def _drop_oldest(table: MutableMapping[int, _T]) -> None:

@@ -36,16 +36,16 @@ class Allocation(NamedTuple):
     looked_up: Flags  # whether a row's tokens are those of its offer
 
 
-def allocate(offered: Array, drafted: Array, worth: Array, prices: Prices) -> Allocation:
+def allocate(offered: Array, drafted: Array, prices: Prices) -> Allocation:
     """The counts with the least expected time for a token.
 
     Args:
-        offered: `[rows, k]`: the chance that each token at hand is accepted, or 0 where there is none.
+        offered: `[rows, k]`: what each token at hand is expected to gain, or 0 where there is none.
         drafted: likewise for the tokens that take steps of the draft.
-        worth: what a draft token of each row counts for, where a token of a plain round is 1.
     """
-    size = len(worth)
-    offered, drafted = offered * worth[:, None], drafted * worth[:, None]
+    if prices.padding == 1:
+        return _best_rectangle(offered, drafted, prices)
+    size = len(offered)
     best = _best_tokens(offered, np.ones(size, dtype=bool), prices)
     if not drafted.any():
         return best
@@ -56,6 +56,24 @@ def allocate(offered: Array, drafted: Array, worth: Array, prices: Prices) -> Al
     looked_up = (drafted[:, 0] == 0) | ((offered - verify).clip(0).sum(1) > surplus.clip(0))
     mixed = _best_tokens(np.where(looked_up[:, None], offered, drafted), looked_up, prices)
     return mixed if mixed.seconds < best.seconds else best
+
+
+def _best_rectangle(offered: Array, drafted: Array, prices: Prices) -> Allocation:
+    """Tries each width with each number of the draft's tokens, where a short row costs as much as a long."""
+    size, members = len(offered), np.count_nonzero(drafted[:, 0])
+    offers, drafts = np.zeros((2, size, 1 + offered.shape[1]))  # what a row's first 0, 1, ... tokens gain
+    offered.cumsum(1, out=offers[:, 1:])
+    (drafted * prices.filled).cumsum(1, out=drafts[:, 1:])
+    widths = np.arange(offers.shape[1])
+    lengths = widths[: None if members else 1, None]
+    gained = size + np.maximum(offers[:, None], drafts[:, : len(lengths), None]).sum(0)  # [lengths, widths]
+    step = prices.step + prices.member * (members - 1)
+    seconds = prices.forward(size * (1 + widths)) + step * (lengths if prices.per_token else lengths > 0)
+    seconds = np.where(lengths <= widths, seconds / gained, np.inf)
+    length, width = divmod(int(seconds.argmin()), len(widths))
+    looked_up = offers[:, width] >= drafts[:, length]
+    taken = np.where(looked_up[:, None], offered * (widths[:-1] < width), drafted * (widths[:-1] < length))
+    return Allocation(seconds[length, width], (taken > 0).sum(1), looked_up)
 
 
 def _best_tokens(gains: Array, looked_up: Flags, prices: Prices) -> Allocation:

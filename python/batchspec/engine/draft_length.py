@@ -21,6 +21,8 @@ _PROBE_SHARE = 0.005  # of the time, spent on drafts that are not expected to pa
 _STAKE = 0.015  # of the rows' time, which may be risked on a draft without a trial
 _TRIALS, _TRIAL_TOKENS = 3, 4  # the most rounds in which one row drafts for all, and its most tokens
 _CAUGHT_UP = 2  # tokens by which a proposer trails a row that it drafted for last round, at most
+_NEAR = MAX_DECODE_TOKENS + _CAUGHT_UP  # likewise, if the row has taken an offer since
+_YOUTH, _REVIEW = 32, 0.06  # the first rounds, which are all reviews, and then the seconds between two
 _STRAGGLING = 0.15  # the spread of the rounds that rows of one length take, if nearly all tokens are drafted
 _PLACES = np.arange(1, MAX_DECODE_TOKENS)
 
@@ -86,9 +88,10 @@ class _Rows(NamedTuple):
 class DraftLength:
     """Picks the counts that are expected to give the most tokens a second. It learns across calls.
 
-    It first decides for which rows the draft may read its backlog, which has to be repaid in later rounds.
-    Then it allocates this round's tokens. Until the target has been timed, it drafts only where that would
-    pay on the slowest device of its kind.
+    Each round allocates its tokens at the known prices. A review also decides for which rows the draft may
+    read its backlog, sets the prices, and learns from the round's timings. Where rounds are as short as a
+    GPU's, only some are reviews, which spares the host. Until the target has been timed, it drafts only where
+    that would pay on the slowest device of its kind.
     """
 
     def __init__(self, cost: DraftCost, device_type: str) -> None:
@@ -109,6 +112,8 @@ class DraftLength:
         self._last_size = 1  # the tokens of the last verification
         self._credit = 0.0  # seconds that probes may still take
         self._probing = self._follow_up = False
+        self._prices = self._new_prices(1, 0, self._slowest)
+        self._reviews, self._unreviewed = True, 0.0  # in this round; the seconds since the last review
         self._lock = threading.Lock()
 
     def choose(self, states: list[RowState], refills: bool, padding: float) -> Plan:
@@ -117,38 +122,55 @@ class DraftLength:
             # One timing may be a stall, and a backlog that was read in vain is lost.
             measured = self.target.is_warm or self._rounds >= 16
             target, rows = self.target if measured else self._slowest, self._columns(states)
-            ready, trial = self._catch_up(rows, refills, padding, target)
+            self._reviews = self._is_due(padding)
+            if self._reviews:
+                ready, trial = self._catch_up(rows, refills, padding, target)
+                self._prices = self._new_prices(max(1, int(ready.sum())), padding, target)
+            else:  # a row may have taken an offer, and need not wait for a review to draft again
+                ready, trial = rows.backlogs <= (_CAUGHT_UP if self._probing else _NEAR), 0 * rows.backlogs
             offered = np.zeros((len(states), len(_PLACES)))
-            for chances, state in zip(offered, states, strict=True):
-                chances[: len(state.offer)] = state.offer
+            for i, state in enumerate(states):
+                if state.offer:
+                    offered[i, : len(state.offer)] = state.offer
             most = np.minimum(rows.remaining - 1, self._cost.max_tokens) * ready
             drafted = rows.rates[:, None] ** _PLACES * (most[:, None] >= _PLACES)
-            prices = self._prices(max(1, int(ready.sum())), padding, target)
-            worth = np.ones(len(states))
             if len(states) > 1 and not refills:
-                worth = _worth(rows.ahead, np.maximum(offered[:, 0], drafted[:, 0]), target)
-            _, counts, looked_up = allocate(offered, drafted, worth, prices)
+                worth = _worth(rows.ahead, np.maximum(offered[:, 0], drafted[:, 0]), self._prices)[:, None]
+                offered, drafted = offered * worth, drafted * worth
+            _, counts, looked_up = allocate(offered, drafted, self._prices)
             self._probing = not counts[~looked_up].any() and not trial.any()
-            if self._probing and measured and self._cost.max_tokens:
+            if self._probing and self._reviews and measured and self._cost.max_tokens:
                 trial = self._probe(rows, counts, padding)
             return Plan(np.where(trial, trial, counts).tolist(), (looked_up & (trial == 0)).tolist())
+
+    def review_soon(self) -> None:
+        """Makes the next round a review, as new rows need."""
+        self._unreviewed = _REVIEW
 
     def observe(self, done: Round) -> None:
         with self._lock:
             self._rounds += 1
-            for curve in (self.target, self._step, self._reading):
-                curve.age()
             gained = len(done.rows) + sum(done.accepted) + done.found
             self._stops.add(done.stopped, gained, 0.9998**gained)
             self._found.add(done.found, gained, 0.998**gained)
             if not done.prompt_tokens:
                 self._filled.add(sum(done.proposed), sum(done.asked))
-            if not done.captured:
+            verifying, drafting = (times.prefill + times.decode for times in (done.target, done.draft))
+            self._unreviewed = self._unreviewed * (not self._reviews) + verifying + drafting
+            if self._probing and not done.captured:
+                self._credit += _PROBE_SHARE * verifying - drafting * any(done.asked)
+            if self._reviews and not done.captured:
+                for curve in (self.target, self._step, self._reading):
+                    curve.age()
                 self._observe_target(done)
                 self._observe_draft(done)
             self._follow_up = False
             if any(done.proposed):
                 self._observe_acceptance(done)
+
+    def _is_due(self, padding: float) -> bool:
+        is_new = self._rounds < _YOUTH or padding != self._prices.padding
+        return is_new or self._follow_up or self._unreviewed >= _REVIEW
 
     def _observe_target(self, done: Round) -> None:
         times, size, prompt = done.target, len(done.rows), (1 - LOGITS) * done.prompt_tokens
@@ -164,9 +186,6 @@ class DraftLength:
 
     def _observe_draft(self, done: Round) -> None:
         draft = done.draft
-        if self._probing:
-            spent = (draft.prefill + draft.decode) * any(done.asked)
-            self._credit += _PROBE_SHARE * (done.target.prefill + done.target.decode) - spent
         backlogs = [row.backlog for row, count in zip(done.rows, done.proposed, strict=True) if count]
         if draft.prefill and any(backlogs):
             forwards = 1 if self._cost.packs_prompts else max(1, sum(n > _CAUGHT_UP for n in backlogs))
@@ -195,13 +214,13 @@ class DraftLength:
         return self._acceptance.hits / self._acceptance.trials / (1 + self._useless)
 
     def _columns(self, states: list[RowState]) -> _Rows:
-        remaining, backlogs = np.array([state[:2] for state in states]).T
-        overall = self._rate()
-        rates = np.array([state.acceptance.estimate(overall, 24) for state in states])
+        budgets, lacking, records, _ = zip(*states, strict=True)
+        remaining, backlogs, overall = np.array(budgets), np.array(lacking), self._rate()
+        rates = np.array([record.estimate(overall, 24) for record in records])
         ahead = np.minimum(remaining, 1 / self._stops.estimate(1 / _ANSWER, _ANSWER / 2))
         return _Rows(remaining, backlogs, rates, ahead)
 
-    def _prices(self, members: int, padding: float, target: CostCurve) -> Prices:
+    def _new_prices(self, members: int, padding: float, target: CostCurve) -> Prices:
         """The prices with some hope for uncertain sizes, since one that is never tried is never measured."""
         step, full = self._step([1, members]) * target([1, members])
         member = max(full - step, 0) / max(members - 1, 1)
@@ -299,13 +318,14 @@ class DraftLength:
         return probe
 
 
-def _worth(ahead: Array, chances: Array, target: CostCurve) -> Array:
+def _worth(ahead: Array, chances: Array, prices: Prices) -> Array:
     """What a draft token of each row counts for, in a batch whose rows are not replaced.
 
     The part of a round's time that even a lone row takes is saved only by a token of the row that ends last,
     and only as far as those that end close to it gain too. `chances` are those of the rows' first tokens.
     """
     last = np.exp((ahead - ahead.max()) / (1 + _STRAGGLING * ahead.max()))
-    fixed = min(1, float(target(1) / target(len(ahead))))
+    alone, together = prices.forward([1, len(ahead)])
+    fixed = min(1, alone / together)
     worth: Array = 1 - fixed + fixed * last / last.mean() * (last @ chances / last.sum())
     return worth

@@ -43,6 +43,7 @@ class AutomaticLength:
         if new := [row for row in rows if row not in self._acceptance]:
             self._acceptance.update({row: Ratio() for row in new})
             self._size_at_refill = len(rows) if len(new) < len(rows) else 0
+            self._policy.review_soon()
         # A draft will find as much of its backlog in shared pages as the target did.
         unshared = max(0.0, 1 - stats.num_cached_prompt_tokens / max(stats.num_prompt_tokens, 1))
         backlogs = [n if n <= 3 else max(3, round(n * unshared)) for n in map(proposer.backlog, rows)]
