@@ -17,6 +17,8 @@ from bench import (
     peers,
     prefixes,
     quantized,
+    repeats,
+    replay,
     structured,
     tables,
     tasks,
@@ -80,6 +82,28 @@ def test_in_step_decodes_what_whole_calls_do(run):
         "default": 3,
         "ragged-1": 1,
     }
+
+
+def test_repeats_runs_both_jobs_with_each_draft(run):
+    names = ["own-row", "ngram", "model-alone", "default", "self"]
+    run(repeats, f"--job edits --repeats 1 --batch 4 {' '.join(names)}")
+    edits, samples = run(repeats, "--repeats 1 --batch 4 ngram --update")["groups"]
+    assert list(edits["methods"]) == names and (edits["prompts"], samples["prompts"]) == (4, 8)
+    assert len({record["new_tokens"] for record in edits["methods"].values()}) == 1
+
+
+def test_replay_gains_from_other_rows_and_refuses_a_bad_file(tmp_path, capsys):
+    (path := tmp_path / "answers.jsonl").write_text(
+        json.dumps({"prompt": [1, 2], "answer": [[*range(40)]] * 6})
+    )
+    speeds = []
+    for flags in ([], ["--no-prefix-sharing"]):
+        assert replay.main([str(path), "--costs", "0.03", *flags]) == 0
+        speeds.append([float(cell) for cell in capsys.readouterr().out.splitlines()[-1].split("|")[2:4]])
+    assert speeds[0][1] > 2.5 and max(speeds[0][0], *speeds[1]) <= 1
+    with pytest.raises(SystemExit):
+        replay.main([str(path), "--answer-field", "output"])
+    assert 'record 1 needs the fields "prompt" and "output"' in capsys.readouterr().err
 
 
 def test_the_plot_has_a_line_for_each_method_measured(run, tmp_path):

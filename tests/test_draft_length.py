@@ -148,6 +148,35 @@ def test_it_does_not_prefill_a_draft_that_cannot_pay():
     assert 0 < run.read < 0.4 * 100 * 60  # only probes
 
 
+@pytest.mark.parametrize("batch", [1, 4, 16, 32])
+@pytest.mark.parametrize("agreement", [0, 0.72])
+def test_finding_out_that_a_draft_does_not_pay_is_nearly_free(agreement, batch):
+    """Past 4 rows, this processor has no arithmetic to spare, and one token more may cost a whole tile."""
+    runs = [Simulation(MACHINES["zen3-tiles"], agreement, seed=seed, repeats=0.1) for seed in range(2)]
+    work = Workload(max(batch, 2))
+    speeds = [run.tokens_per_second(run.policy(), batch, work) for run in runs]
+    assert harmonic_mean(speeds) > 0.98 * harmonic_mean(
+        [run.tokens_per_second(0, batch, work) for run in runs]
+    )
+
+
+@pytest.mark.parametrize(("name", "batch"), [("zen5", 1), ("zen5", 4), ("h100", 8)])
+def test_a_model_beside_a_lookup_beats_either_alone(name, batch):
+    def speed(**parts):
+        run = Simulation(MACHINES[name], **parts)
+        return run.tokens_per_second(run.policy(), batch, Workload(2 * batch + 2, budget=96))
+
+    assert speed(repeats=0.6) > max(speed(), speed(repeats=0.6, head=DraftCost(max_tokens=0)))
+
+
+def test_short_rounds_are_seldom_reviews(monkeypatch):
+    run, reviews = Simulation(H100), []
+    policy = run.policy()
+    monkeypatch.setattr(policy.target, "age", lambda: reviews.append(len(run.lengths)))
+    run.tokens_per_second(policy, 8, Workload(8, budget=400))
+    assert len(run.lengths) / 8 < len(reviews) < 32 + len(run.lengths) / 4
+
+
 @pytest.mark.parametrize("most", [5, 15])
 def test_a_block_draft_soon_takes_its_whole_block(most):
     head = {"head": DraftCost(0.2, most, per_token=False), "agreement": 0.9}

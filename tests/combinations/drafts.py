@@ -10,10 +10,13 @@ import torch
 
 from batchspec import load_draft
 from batchspec.drafters.heads.eagle3 import Eagle3
+from batchspec.drafters.self_draft import why_not_self
 from tests.combinations.targets import OVERFLOW, new_folder
-from tests.decoding.models import VOCAB, perturbed
+from tests.decoding.models import VOCAB, perturbed, shuffled, tokenizer
 from tests.decoding.support import Scripted
 from tests.heads import oracles
+
+FORMATS = ("auto", "int4", None)
 
 
 class Hostile(Scripted):
@@ -39,6 +42,12 @@ def near(target):
 
 
 @functools.cache
+def translated(target):
+    model, its_tokenizer = shuffled(near(target), tokenizer())
+    return model, {"draft_tokenizer": its_tokenizer}
+
+
+@functools.cache
 def dflash(target):
     return load_draft(oracles.assistant(new_folder(), target.finite).draft, target.model)
 
@@ -55,7 +64,9 @@ DRAFTS = {
     "none": lambda target, answers, rng: (None, {}),
     "ngram": lambda target, answers, rng: ("ngram", {}),
     "hostile": lambda target, answers, rng: (Hostile(answers, rng), {}),
-    "model": lambda target, answers, rng: (near(target), {"draft_quantization": rng.choice(["auto", None])}),
+    "model": lambda target, answers, rng: (near(target), {"draft_quantization": rng.choice(FORMATS)}),
+    "self": lambda target, answers, rng: None if why_not_self(target.model, "auto") else ("self", {}),
+    "translated": lambda target, answers, rng: translated(target),
     "dflash": lambda target, answers, rng: (dflash(target), {}),
     "eagle3": lambda target, answers, rng: (eagle3(target), {}),
     "mtp": lambda target, answers, rng: ("mtp", {}) if target.model.name_or_path else None,

@@ -5,6 +5,7 @@ Models are cached and shared between tests. A test that changes one works on a `
 
 import copy
 import functools
+import json
 import random
 import re
 
@@ -132,6 +133,19 @@ def tokenizer():
         chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}",
     )
+
+
+def shuffled(model, its_tokenizer):
+    """A copy of a model and of its tokenizer, in which the tokens have other ids."""
+    twin, state = copy.deepcopy(model), json.loads(its_tokenizer.backend_tokenizer.to_str())
+    old = torch.randperm(model.config.vocab_size, generator=torch.Generator().manual_seed(0))
+    for layer in (twin.get_input_embeddings(), twin.get_output_embeddings()):
+        layer.weight.data = layer.weight.data[old]
+    new = [*old.argsort().tolist(), *range(len(old), len(its_tokenizer))]
+    state["model"]["vocab"] = {piece: new[token] for piece, token in state["model"]["vocab"].items()}
+    state["added_tokens"] = [added | {"id": new[added["id"]]} for added in state["added_tokens"]]
+    core = Tokenizer.from_str(json.dumps(state | {"post_processor": None}))
+    return twin, PreTrainedTokenizerFast(tokenizer_object=core, **its_tokenizer.special_tokens_map)
 
 
 def prompts(lengths=(3, 9, 1, 14, 6), vocab_size=VOCAB, seed=0):

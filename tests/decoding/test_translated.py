@@ -1,15 +1,11 @@
 """Draft models whose tokenizers are not the target's."""
 
-import copy
 import functools
-import json
 import random
 import warnings
 
 import pytest
 import torch
-from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
 
 import batchspec
 from batchspec import Decoder
@@ -17,7 +13,7 @@ from batchspec.drafters.model import ModelProposer
 from batchspec.drafters.translated import TranslatingProposer
 from batchspec.drafters.vocabulary import UNSPELLABLE, Translation, Vocabulary
 from batchspec.sampling.draft import Draft
-from tests.decoding.models import TEXT_VOCAB, oracle, prompts, target, tokenizer, tokens
+from tests.decoding.models import TEXT_VOCAB, oracle, prompts, shuffled, target, tokenizer, tokens
 from tests.decoding.support import assert_stock, every_layout, expected, make
 from tests.requests import words
 
@@ -32,19 +28,6 @@ def tokenizer_of(kind):
 @functools.cache
 def vocabulary(kind):
     return Vocabulary(tokenizer_of(kind), len(tokenizer_of(kind)))
-
-
-def shuffled(model, its_tokenizer):
-    """A copy of a model and of its tokenizer, in which the tokens have other ids."""
-    twin, state = copy.deepcopy(model), json.loads(its_tokenizer.backend_tokenizer.to_str())
-    old = torch.randperm(len(its_tokenizer), generator=torch.Generator().manual_seed(0))
-    for layer in (twin.get_input_embeddings(), twin.get_output_embeddings()):
-        layer.weight.data = layer.weight.data[old]
-    new = old.argsort().tolist()
-    state["model"]["vocab"] = {piece: new[token] for piece, token in state["model"]["vocab"].items()}
-    state["added_tokens"] = [added | {"id": new[added["id"]]} for added in state["added_tokens"]]
-    core = Tokenizer.from_str(json.dumps(state | {"post_processor": None}))
-    return twin, PreTrainedTokenizerFast(tokenizer_object=core, **its_tokenizer.special_tokens_map)
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("byte-level", "ragged"), ("byte-fallback", "aligned")])

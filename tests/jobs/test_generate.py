@@ -386,6 +386,13 @@ def test_compare(command, target, tmp_path):
     assert run.status == 2 and "line 3: the prompt is empty" in run.err
 
 
+@pytest.mark.parametrize(("quantization", "tried"), [("auto", ["ngram", "self"]), ("none", ["ngram"])])
+def test_compare_tries_the_drafts_that_need_no_model(command, target, quantization, tried):
+    flags = ("--target", target, "--draft-quantization", quantization, "--prompt", "a", "--max-new-tokens", 4)
+    found = json.loads(command("compare", *flags, "--json").out)["decoders"]
+    assert [(row["draft"], row["exact_match"]) for row in found] == [(name, 1) for name in (None, *tried)]
+
+
 def test_compare_ranks_every_draft_beside_none(command, target):
     flags = ("--target", target, "--draft", target, "--draft", "ngram", "--draft-quantization", "none")
     flags += ("--num-draft-tokens", 2, "--prompt", "a", "--max-new-tokens", 6)
