@@ -5,13 +5,18 @@
 Sampling, and on a GPU the fused layers, are timed against their references.
 Each timing covers several layers' weights or pages, taken in turn from a pool larger than the caches. A CPU
 gets the shapes of SmolLM2 1.7B and 135M; a GPU gets Qwen3-8B's, timed as graph replays by device events.
+
+With --forwards it instead times whole forwards of those models on a CPU, against the measured limits of
+read bandwidth and arithmetic. `python -m bench.on_path` chooses a narrower path than the processor's best.
 """
 
 import argparse
 import functools
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench import report, small_ops
+from bench.limits import Limits
 from specdec_kernels import RaggedBatch, linear, ragged_attention
 
 DTYPE = torch.bfloat16
@@ -181,15 +187,29 @@ def _show(result: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def _forwards(args: argparse.Namespace) -> None:
+    from bench import forwards  # which needs transformers
+
+    limits = Limits()
+    new = [forwards.measure(name, args.tokens, limits, args.repeats) for name in args.forwards]
+    old = json.loads(Path(args.output).read_text())["forwards"] if args.update else []
+    report.write(args.output, {"forwards": [one for one in old if one["path"] != new[0]["path"]] + new})
+
+
 @torch.inference_mode()
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--output", required=True, help="the JSON file to write")
     parser.add_argument("--quick", action="store_true", help="fewer sizes and repeats")
     parser.add_argument("--repeats", type=int, default=15, help="timed calls of each contender")
-    args = parser.parse_args()
+    parser.add_argument("--forwards", nargs="+", metavar="MODEL")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 6, 8, 12, 16, 32], help="of those")
+    parser.add_argument("--update", action="store_true", help="keep the output's forwards on other paths")
+    args = parser.parse_args(argv)
+    if args.forwards:
+        return _forwards(args)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     bench = Bench(device, repeats=3 if args.quick else args.repeats)

@@ -9,6 +9,8 @@ A peer that is not there is skipped. Beside the methods below there are:
 
   llama-K         llama.cpp with K draft tokens a round; llama-0 is its plain decoding
   openvino-K      OpenVINO GenAI, likewise
+
+With --same-file, batchspec's target is llama.cpp's GGUF file, whose name ends in its type.
 """
 
 import argparse
@@ -56,10 +58,13 @@ def main(argv: list[str] | None = None) -> int:
     measure.add_repeat_arguments(parser)
     for peer in PEERS.values():
         peer.add_arguments(parser)
+    parser.add_argument("--same-file", action="store_true")
     parser.set_defaults(device="cpu")
     args = parser.parse_args(argv)
     if args.device != "cpu":
         parser.error("the peers run on the CPU, so batchspec must too")
+    if args.same_file and (args.openvino_models or not args.llama_models):
+        parser.error("--same-file needs --llama-models, and cannot go with --openvino-models")
     plan = measure.parse_plan(parser, args.batch or [line.split() for line in PLAN], _check)
     rows = {size: workloads.chosen_rows(args, size) for size, _ in plan}
 
@@ -72,11 +77,15 @@ def main(argv: list[str] | None = None) -> int:
 
     results = measure.Results(args, workloads.settings(args))
     results.data["runs"][-1] = results.data["runs"][-1] | {"peers": found}
-    questions, models = workloads.Questions(args), workloads.Models.load(args)
+    file = str(args.llama_models[0]) if args.same_file else None
+    questions, models = workloads.Questions(args), workloads.Models.load(args, file)
+    weights = {"weights": workloads.weights_name(file) if file else "16 bits"}
     for batch_size, names in plan:
         if present := [name for name in names if peer_of(name) in (None, *found)]:
             prompts, count = questions.encode(rows[batch_size]), args.max_new_tokens
-            group = results.group(workload=args.workload, prompts=len(prompts), batch_size=batch_size)
+            group = results.group(
+                workload=args.workload, prompts=len(prompts), batch_size=batch_size, **weights
+            )
             build = partial(_build, args, max(map(len, prompts)) + count)
             measure.measure(
                 results, group, models, present, prompts, count, args.repeats, present[0], args.once, build

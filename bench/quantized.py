@@ -8,18 +8,14 @@ They need an x86 processor with AVX2, and a C++ compiler with OpenMP.
 """
 
 import argparse
-import ctypes
 import functools
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from bench import report
+from bench.limits import INTEGER_LOOPS, Limits, Work
 from specdec_kernels import RaggedBatch
 from specdec_kernels.arena import Arena
 from specdec_kernels.cpu import quantized as native
@@ -29,7 +25,6 @@ from specdec_kernels.quantized_weights import PANEL, Format, Layer, Norm, Quanti
 
 WIDTH, INNER, HEADS, DIM, VOCAB = 2048, 8192, 32, 64, 49152
 CONTEXT, MOST_LOGITS = 64, 32
-READ_BYTES, PEAK_STEPS = 1 << 29, 2_000_000
 # Most weights' format, and that of the head and of half of the value and down projections.
 MIXES = {
     "Q4_K_M": (Format(4, 32, offsets=True, multipliers=True), Format(6, 16, multipliers=True)),
@@ -96,16 +91,17 @@ class Model:
             Stack(layers, norm, weight(VOCAB, WIDTH, finer)), num_layers, sum(one.nbytes for one in weights)
         )
 
-    def forward(self, tokens: int) -> report.Call:
+    def forward(self, tokens: int) -> Work:
         count = -(-(CONTEXT + tokens) // RaggedBatch.PAGE_SIZE)
         pages = torch.zeros(
             (2 * self.num_layers, count, HEADS, RaggedBatch.PAGE_SIZE, DIM), dtype=torch.bfloat16
         )
-        return functools.partial(
+        call = functools.partial(
             self.stack,
             *(torch.randn(tokens, WIDTH), torch.rand(tokens, 2, DIM // 2), list(pages)),
             *(RaggedBatch.plan([CONTEXT], [tokens], [range(count)]), torch.arange(tokens)[-MOST_LOGITS:]),
         )
+        return Work(call, self.nbytes, operations(self.num_layers, tokens))
 
 
 def operations(num_layers: int, tokens: int) -> int:
@@ -118,55 +114,6 @@ def operations(num_layers: int, tokens: int) -> int:
     return 2 * (tokens * (num_layers * (before + after) - after) + with_logits * (after + VOCAB * WIDTH))
 
 
-def build_limits() -> tuple[report.Call, Callable[[], int]]:
-    """A call that reads READ_BYTES, and one that multiplies on the current path and counts operations."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("integer_limits.cpp"), f"{folder}/limits.so"
-        subprocess.run(
-            ["c++", "-O3", "-mavx2", "-fopenmp", "-shared", "-fPIC", source, "-o", built], check=True
-        )
-        library = ctypes.CDLL(built)
-    library.read_bytes.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
-    library.multiply_bytes.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int
-    library.multiply_bytes.restype = ctypes.c_int64
-    pool, threads = Arena().empty((READ_BYTES,), torch.uint8).fill_(1), torch.get_num_threads()
-    return (
-        lambda: library.read_bytes(pool.data_ptr(), READ_BYTES, threads),
-        lambda: 2 * library.multiply_bytes(native.path, PEAK_STEPS, threads),
-    )
-
-
-def measure(
-    model: Model, counts: list[int], read: report.Call, multiply: Callable[[], int], repeats: int
-) -> list[dict[str, object]]:
-    calls: dict[object, report.Call] = {tokens: model.forward(tokens) for tokens in counts}
-    seconds = report.interleave(
-        calls | {"read": read, "multiply": multiply}, repeats, warmup=int(repeats > 1)
-    )
-    bandwidth, peak = READ_BYTES / seconds["read"]["median"], multiply() / seconds["multiply"]["median"]
-    results: list[dict[str, object]] = []
-    for tokens in counts:
-        median = seconds[tokens]["median"]
-        reading, computing = (
-            model.nbytes / median / bandwidth,
-            operations(model.num_layers, tokens) / median / peak,
-        )
-        print(
-            f"  {tokens:3} tokens: {1e3 * median:7.1f} ms, {reading:4.0%} of {bandwidth / 1e9:.1f} GB/s,",
-            f"{computing:4.0%} of {peak / 1e9:.0f} GOP/s",
-        )
-        results.append(
-            {
-                "tokens": tokens,
-                "seconds": seconds[tokens],
-                "limits": {"gb_per_s": bandwidth / 1e9, "gop_per_s": peak / 1e9},
-                "share_of_bandwidth": reading,
-                "share_of_peak": computing,
-            }
-        )
-    return results
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -175,8 +122,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--output", required=True, help="the JSON file to write")
     parser.add_argument("--weights", nargs="+", choices=MIXES, default=["Q4_K_M", "Q8_0"])
     parser.add_argument("--paths", nargs="+", choices=paths, default=paths[-1:])
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2, 4, 6, 8, 16, 32])
-    parser.add_argument("--prefill", type=int, default=512, help="tokens of one more forward, timed once")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 6, 8, 12, 16, 32, 128])
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args(argv)
@@ -184,14 +130,14 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("the limits need an x86 processor with AVX2")
 
     torch.manual_seed(0)
-    limits, results = build_limits(), []
+    limits, results = Limits(), []
     for name in args.weights:
         model = Model.random(args.layers, *MIXES[name])
         for path in args.paths:
             native.path = native.PATHS.index(path)
             print(f"{name}, {model.nbytes / 1e9:.2f} GB, on {path}")
-            forwards = measure(model, args.tokens, *limits, args.repeats)
-            forwards += measure(model, [args.prefill], *limits, 1)
+            works = {tokens: model.forward(tokens) for tokens in args.tokens}
+            forwards = limits.measure(works, INTEGER_LOOPS[path], args.repeats)
             results.append({"weights": name, "bytes": model.nbytes, "path": path, "forwards": forwards})
     report.write(args.output, {"forwards": results})
     return 0

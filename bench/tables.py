@@ -3,6 +3,7 @@
     python -m bench.tables
 
 A table lies between the comments `<!-- NAME.json -->` and `<!-- end -->`, and comes from that file.
+The line below it names the processor.
 """
 
 # ruff: noqa: RUF001
@@ -32,7 +33,10 @@ LABELS = {
     r"exspec-\d+": "EXSPEC, aligned",
     "ragged-0": "batchspec, plain",
     r"ragged-[1-9]\d*": "batchspec, the best fixed k above 0",
-    "ngram": "batchspec with the n-gram draft",
+    "own-row": "batchspec with a lookup in each row alone",
+    "ngram": 'batchspec with `"ngram"`',
+    "self": 'batchspec with `"self"`',
+    "model-alone": "batchspec with the draft and no lookup",
     "random-draft": "batchspec with a draft of random weights",
     "no-sharing": "`prefix_sharing=False`",
     "exact": "`exact=True`",
@@ -75,7 +79,6 @@ def throughput(data: Record) -> Table:
     fixed = r"ragged-[1-9]\d*"
     rows: dict[str, Callable[[Record], str]] = {
         "The defaults over `generate`": lambda g: _over(g, "generate"),
-        "The defaults over the fastest peer": lambda g: _over(g, r"(llama|openvino)-\d+"),
         "The defaults over the best fixed k, 0 included": lambda g: (
             _over(g, r"ragged-\d+") if _fastest(g, fixed) else ""
         ),
@@ -84,6 +87,87 @@ def throughput(data: Record) -> Table:
         "Realignment's share of EQSPEC's rounds": lambda g: _figure(g, r"eqspec-\d+", "realign_share", ".1%"),
     }
     return _by_group(groups, (f"Batch {group['batch_size']}" for group in groups), **rows)
+
+
+def peers(data: Record) -> Table:
+    rows: dict[str, Callable[[Record], str]] = {
+        "The defaults over `generate`": lambda g: _over(g, "generate"),
+        "The defaults over llama.cpp's best": lambda g: _over(g, r"llama-\d+"),
+        "The defaults over OpenVINO's best": lambda g: _over(g, r"openvino-\d+"),
+    }
+    titles = (f"{group['weights']}, batch {group['batch_size']}" for group in data["groups"])
+    return _by_group(data["groups"], titles, **rows)
+
+
+def first_call(data: Record) -> Table:
+    """Speeds over plain decoding: of the whole call, and in brackets without prefill."""
+
+    def cell(group: Record, name: str) -> str:
+        whole, decoding = (_over(group, "ragged-0", key, name) for key in (SPEED, DECODING))
+        return whole and f"{whole} ({decoding})"
+
+    groups = sorted(data["groups"], key=lambda group: group["batch_size"])
+    drafts = {"default": "The 135M", "self": '`"self"`', "ngram": '`"ngram"`'}
+    drafts["random-draft"] = "The 135M's shape with random weights"
+    rows = [[label, *(cell(group, name) for group in groups)] for name, label in drafts.items()]
+    return [
+        ["Draft", *(f"Batch {group['batch_size']}" for group in groups)],
+        ["None, in tokens a second", *(_speed(group, "ragged-0") for group in groups)],
+        *(row for row in rows if any(row[1:])),
+    ]
+
+
+def repeats(data: Record) -> Table:
+    rows: dict[str, Callable[[Record], str]] = {
+        '`"ngram"` over a lookup in each row alone': lambda g: _over(g, "own-row", ours="ngram"),
+        'The defaults over the better of `"ngram"` and no lookup': lambda g: _over(g, "ngram|model-alone"),
+    }
+    titles = (f"{group['job'].capitalize()}, batch {group['batch_size']}" for group in data["groups"])
+    return _by_group(data["groups"], titles, **rows)
+
+
+def images(data: Record) -> Table:
+    labels = {"generate": "`generate`", "none": "No draft", "model": "The 256M"}
+    table = [
+        ["Method", "Batch", "Whole call, tokens a second", "Over `generate`", "The same for decoding alone"]
+    ]
+    table[0] += ["Accepted", "Encoders' share", "Equal outputs"]
+    for group in data["groups"]:
+        stock = group["methods"]["generate"]
+        for name, record in group["methods"].items():
+            rates = [turn["acceptance"] for turn in record["turns"] if turn["acceptance"] is not None]
+            table.append(
+                [
+                    *(labels.get(name, f'`"{name}"`'), str(group["batch_size"]), f"{record[SPEED]:.1f}"),
+                    *(f"{record[key] / stock[key]:.2f}×" for key in (SPEED, f"decoding_{SPEED}")),
+                    f"{statistics.median(rates):.0%}" if rates else "",
+                    *(f"{record[key]:.0%}" for key in ("encoding_share", "exact_match")),
+                ]
+            )
+    return table
+
+
+def forwards(data: Record) -> Table:
+    """Milliseconds, with the share of the limit that binds."""
+    table = [["Weights, path", "GB/s", "GOP/s", *(str(f["tokens"]) for f in data["forwards"][0]["forwards"])]]
+    for model in data["forwards"]:
+        limits = (f"{limit:,.0f}" for limit in model["forwards"][0]["limits"].values())
+        cells = (
+            f"{1e3 * f['seconds']['median']:,.0f} ({max(f['share_of_bandwidth'], f['share_of_peak']):.0%})"
+            for f in model["forwards"]
+        )
+        table.append([f"{model['weights'].removesuffix('-Instruct')}, `{model['path']}`", *limits, *cells])
+    return table
+
+
+def quality(data: Record) -> Table:
+    table = [["Weights", "GB", "Peak memory over that", "KL from the oracle", "KL from the floats"]]
+    table[0].append("Same best token as the floats")
+    for one in data["results"]:
+        sizes = f"{one['bytes'] / 1e9:.2f}", f"{one['peak_bytes'] / one['bytes']:.2f}×"
+        distances = (f"{one[name]['mean_kl']:.4f}" for name in ("oracle", "float"))
+        table.append([one["weights"], *sizes, *distances, f"{one['float']['same_best']:.0%}"])
+    return table
 
 
 def prefixes(data: Record) -> Table:
@@ -223,10 +307,18 @@ def compute(data: Record) -> Table:
 
 
 TABLES: dict[str, Callable[[Record], Table]] = {
-    **dict.fromkeys(("peers", "first_call", "end_to_end"), throughput),
+    "end_to_end": throughput,
+    "first_call_avx2": first_call,
+    "quantized": forwards,
     **{
         table.__name__: table
         for table in (
+            peers,
+            first_call,
+            repeats,
+            images,
+            forwards,
+            quality,
             prefixes,
             online,
             equivalence,
@@ -243,23 +335,19 @@ TABLES: dict[str, Callable[[Record], Table]] = {
 
 
 def fill(page: str, results: Path) -> str:
-    """The page with each table printed anew. Refuses to mix machines."""
-    machines: dict[tuple[str, int], str] = {}
+    """The page with each table printed anew."""
 
     def replace(block: re.Match[str]) -> str:
         path, text = results / f"{block[2]}.json", "Not measured.\n"
         if path.exists():
             data = json.loads(path.read_text())
-            machines[data["environment"]["cpu"], data["environment"]["cores"]] = path.name
             head, *rows = TABLES[block[2]](data)
             lines = ("| " + " | ".join(row) + " |" for row in rows)
             text = "\n".join(["| " + " | ".join(head) + " |", "|---" * len(head) + "|", *lines]) + "\n"
+            text += "\n*{cores} cores of {cpu}*\n".format(**data["environment"])
         return f"{block[1]}\n{text}\n{block[3]}"
 
-    page = BLOCK.sub(replace, page)
-    if len(machines) > 1:
-        raise ValueError(f"the results are from more than one machine: {machines}")
-    return page
+    return BLOCK.sub(replace, page)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchspec.compare import Tokens
+from batchspec.loading import load_model
 
 # Every other category of Spec-Bench belongs to MT-Bench, its sixth task.
 NAMED_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
@@ -51,11 +52,14 @@ class Models:
     draft: Any
 
     @classmethod
-    def load(cls, args: argparse.Namespace) -> "Models":
+    def load(cls, args: argparse.Namespace, file: str | None = None) -> "Models":
+        """`file` is a GGUF file that stands for the target."""
+
         def load(name: str) -> Any:
             return AutoModelForCausalLM.from_pretrained(name, dtype=args.dtype).to(args.device)
 
-        return cls(load(args.target), "ngram" if args.draft == "ngram" else load(args.draft))
+        target = load_model(file, "auto", args.device) if file else load(args.target)
+        return cls(target, "ngram" if args.draft == "ngram" else load(args.draft))
 
 
 class Questions:
@@ -93,6 +97,11 @@ def workload_rows(workload: str, count: int) -> list[int]:
     if not 1 <= count <= len(rows):
         raise ValueError(f"the {workload} workload has 1 to {len(rows)} prompts, not {count}")
     return rows[:count]
+
+
+def weights_name(weights: str) -> str:
+    """A GGUF file's type, with which its name ends."""
+    return Path(weights).stem.rpartition("-")[2]
 
 
 def shorten(prompt: Tokens, limit: int) -> Tokens:

@@ -3,19 +3,23 @@
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from bench import (
+    compute,
     draft_step,
     end_to_end,
     equivalence,
     gpu_profile,
     heads,
+    limits,
     online,
     peers,
     prefixes,
+    quality,
     quantized,
     repeats,
     replay,
@@ -247,27 +251,24 @@ def test_a_failed_method_is_recorded_and_the_rest_go_on(run):
     assert group["methods"]["ragged-2"]["exact_match"] == 1
 
 
-def test_tables_are_printed_from_results_of_one_machine(run, tmp_path):
+def test_tables_are_printed_from_results_with_their_processor(run, tmp_path):
     data = run(end_to_end, "--prompts 2 --batch 2 ragged-0 ragged-1 ragged-2 default --once ragged-0")
     for name, speed in zip(data["groups"][0]["methods"], (10, 16, 12, 20), strict=True):
         data["groups"][0]["methods"][name]["tokens_per_second"] = speed
-    (tmp_path / "peers.json").write_text(json.dumps(data))
-    page = "<!-- peers.json -->\nold\n<!-- end -->\ntext\n<!-- end_to_end.json -->\n<!-- end -->\n"
+    data["environment"] |= {"cpu": "a chip", "cores": 3}
+    (tmp_path / "end_to_end.json").write_text(json.dumps(data))
+    page = "<!-- end_to_end.json -->\nold\n<!-- end -->\ntext\n<!-- peers.json -->\n<!-- end -->\n"
     filled = tables.fill(page, tmp_path)
     for cells in (
         "plain | 10.0† |",
         "above 0 | 16.0 (k = 1) |",
         "0 included | 1.25",
+        "*3 cores of a chip*",
         "text",
         "Not measured",
     ):
         assert cells in filled
-    assert "old" not in filled and "peer |" not in filled and tables.fill(filled, tmp_path) == filled
-
-    data["environment"]["cpu"] = "another"
-    (tmp_path / "end_to_end.json").write_text(json.dumps(data))
-    with pytest.raises(ValueError, match="more than one machine"):
-        tables.fill(page, tmp_path)
+    assert "old" not in filled and "`generate`" not in filled and tables.fill(filled, tmp_path) == filled
 
 
 def test_the_published_tables_are_those_of_the_published_results():
@@ -292,16 +293,31 @@ def test_draft_step_times_each_way(inputs, tmp_path):
 
 
 @pytest.mark.skipif(not native.path or not shutil.which("c++"), reason="needs AVX2 and a C++ compiler")
-def test_quantized_sets_each_forward_against_its_limits(tmp_path, monkeypatch):
-    for name, size in {"INNER": 256, "VOCAB": 64, "READ_BYTES": 1 << 22, "PEAK_STEPS": 1000}.items():
+def test_forwards_are_set_against_their_limits(inputs, tmp_path, monkeypatch):
+    for name, size in {"INNER": 256, "VOCAB": 64}.items():
         monkeypatch.setattr(quantized, name, size)
+    for name, size in {"READ_BYTES": 1 << 22, "PEAK_STEPS": 1000}.items():
+        monkeypatch.setattr(limits, name, size)
     output = tmp_path / "out.json"
-    flags = ["--layers", "1", "--tokens", "3", "--prefill", "40", "--repeats", "1", "--output", str(output)]
-    assert quantized.main(flags) == 0
+    flags = ["--tokens", "3", "40", "--repeats", "1", "--output", str(output)]
+    assert quantized.main(["--layers", "1", *flags]) == 0
     results = json.loads(output.read_text())["forwards"]
     assert [result["weights"] for result in results] == ["Q4_K_M", "Q8_0"]
     assert results[0]["bytes"] < results[1]["bytes"]
-    assert all(result["forwards"][0]["share_of_peak"] > 0 for result in results)
+    compute.main(["--forwards", inputs[-1], *flags])
+    for result in results + json.loads(output.read_text())["forwards"]:
+        few, many = (one["share_of_peak"] / one["share_of_bandwidth"] for one in result["forwards"])
+        assert 10 < many / few < 14
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_quality_is_near_the_oracle_and_falls_with_the_bits(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(quality, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    output = tmp_path / "out.json"
+    assert quality.main(["int8", "int4", *inputs[:4], "--tokens", "6", "--output", str(output)]) == 0
+    fine, coarse = json.loads(output.read_text())["results"]
+    assert fine["bytes"] > coarse["bytes"]
+    assert max(coarse["oracle"]["mean_kl"], fine["float"]["mean_kl"]) < coarse["float"]["mean_kl"] / 5
 
 
 def test_structured_compares_a_schema_with_free_text(tmp_path):

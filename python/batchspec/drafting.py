@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from typing import TypeAlias
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
@@ -23,7 +24,7 @@ from batchspec.model.wrappers import unwrap
 from batchspec.options import Options
 from batchspec.runtime.source import ModelSource
 
-Tokenizer = PreTrainedTokenizerBase | None
+Tokenizer: TypeAlias = PreTrainedTokenizerBase | None
 
 
 def choose_draft(
@@ -68,6 +69,7 @@ def _model_options(target: ModelSource, options: Options) -> ModelOptions:
         layout="aligned" if options.layout == "aligned" else "auto",
         exact=False,
         taps=(),
+        merges=not options.compile,
         quantization=options.draft_quantization if options.num_draft_tokens else None,
     )
 

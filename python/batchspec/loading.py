@@ -136,8 +136,8 @@ def load_model(
     if base != name:
         hub = _only(_HUB, keywords) | own
         # transformers 5.17 does not look for an adapter in a folder's subfolder.
-        place = os.path.join(name, hub.pop("subfolder", "")) if os.path.isdir(name) else name
-        report = model.load_adapter(place, keywords.get("adapter_name"), adapter_kwargs=hub)
+        folder = os.path.join(name, hub.pop("subfolder", "")) if os.path.isdir(name) else name
+        report = model.load_adapter(folder, keywords.get("adapter_name"), adapter_kwargs=hub)
         if unused := sorted(report.unexpected_keys):
             raise ValueError(f"the adapter in {name} does not fit {base}, which has no {unused[0]}")
     return model

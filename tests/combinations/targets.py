@@ -52,7 +52,7 @@ def with_mtp():
 def packed(quantization, exact, **settings):
     """A last bit can tip a packed layer's input over to the next code, so no other forward gives its tokens.
 
-    The oracle is stock `generate` around our forward on a whole row. `tests/checkpoints` holds that to floats.
+    The oracle is stock `generate` around our forward on a whole row, which `tests/checkpoints` checks.
     """
     floats = overflowing(models.target(**settings))
     floats.model.save_pretrained(folder := new_folder())

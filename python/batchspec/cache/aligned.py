@@ -129,7 +129,7 @@ class AlignedCache(KVCache):
     def _copy_twin(self, row: Row, refed: int, shareable: Mapping[Row, int]) -> bool:
         """Copies the backlog from a row that began with the same prompt, as another sample of it does.
 
-        A longer prompt is no twin: a mask does not keep the NaN of its later tokens from the earlier ones.
+        A longer prompt will not do: a mask does not keep the NaN of its later tokens from the earlier ones.
         """
         length = self._backlog(row) - refed
         if self._shares(row) and length <= shareable.get(row, length):

@@ -80,12 +80,12 @@ class Pages:
         return max(found, key=lambda pair: pair[1], default=(parent, 0))
 
     def insert(self, parent: Page, page: Page, keys: Keys) -> Page:
-        """Lets others find the page. If it is full and has a twin, it is given up for that."""
+        """Lets others find the page. If it is full and an equal one is listed, it is given up for that."""
         self._unlist(page)
-        twin, length = self.match(parent, keys) if len(keys) == SIZE else (page, 0)
+        equal, length = self.match(parent, keys) if len(keys) == SIZE else (page, 0)
         if length == SIZE:
             self.release(page)
-            return self.use(twin)
+            return self.use(equal)
         page.keys = keys
         self._list(parent, page)
         return page

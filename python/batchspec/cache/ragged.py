@@ -70,7 +70,7 @@ class RaggedCache(KVCache):
         return self.batch(feeds, [sum(counts.values())])
 
     def fork(self, source: Row, row: Row) -> None:
-        self._insert_prefix(source)  # which may give up its pages for their twins
+        self._insert_prefix(source)  # which may give up its pages for equal ones
         whole, rest = divmod(cached := self.num_cached(source), SIZE)
         pages = self._table.of(source)
         for index in range(whole):

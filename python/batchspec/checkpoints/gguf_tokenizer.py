@@ -84,11 +84,12 @@ def _sentencepiece(own: Metadata, vocabulary: dict[str, int], unknown: str | Non
 def _byte_level(own: Metadata, vocabulary: dict[str, int], split: str) -> Tokenizer:
     merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
     core = Tokenizer(BPE(vocabulary, merges, ignore_merges=split in (*_LLAMA3, "tekken")))
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split not in _PATTERNS)]
+    steps: list[pre_tokenizers.PreTokenizer] = []
     if split in _PATTERNS:
-        steps.insert(0, pre_tokenizers.Split(Regex("|".join(_PATTERNS[split])), "isolated"))
+        steps.append(pre_tokenizers.Split(Regex("|".join(_PATTERNS[split])), "isolated"))
     elif split in _SINGLE_DIGITS:
-        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split not in _PATTERNS))
     if split in _QWEN2:
         core.normalizer = normalizers.NFC()
     core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()

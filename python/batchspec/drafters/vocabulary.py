@@ -58,7 +58,8 @@ class Translation:
 
     def __call__(self, tokens: list[int]) -> list[int]:
         """The translation, which has a token if the original does."""
-        translated, start = [], 0
+        translated: list[int] = []
+        start = 0
         while start < len(tokens):
             token, length = self._joined(tokens, start)
             translated += self._split(tokens[start]) if token is None else [token]

@@ -45,7 +45,7 @@ class EngineCore:
         self._reopen, self._put_back, self._read = reopen, put_back, read
         self._scheduler, self._tally, self._claim = scheduler, tally, claim
         self._stale = self._broken = False
-        self._added: deque[Sequence] = deque()  # the mail of other threads to the next round
+        self._added: deque[Sequence] = deque()  # by any thread, for the next round
         self._aborted: deque[int] = deque()
         self._changed: dict[Sequence, None] = {}  # and not yet taken, in order
         self._adding = threading.Lock()
@@ -85,7 +85,7 @@ class EngineCore:
         loop = self._open_loop()
         if self._stale or loop.workspace.is_outdated():
             loop = self._fresh_loop()
-        self._read_mail()
+        self._apply_adds_and_aborts()
         try:
             for row in scheduler.live:
                 row.settle()
@@ -131,7 +131,7 @@ class EngineCore:
             for row in self._scheduler.live:
                 loop.proposer.release(row)
 
-    def _read_mail(self) -> None:
+    def _apply_adds_and_aborts(self) -> None:
         aborted = [self._aborted.popleft() for _ in range(len(self._aborted))]
         self._scheduler.queue([self._added.popleft() for _ in range(len(self._added))])
         for index in aborted:

@@ -13,7 +13,7 @@ LOGITS = 0.15  # of a token's cost. A prompt's tokens need none, and padding tha
 
 # Costs are held as logarithms, so every spread below is relative: 0.1 is about a tenth.
 # A curve is held at each size at which one more token can begin a kernel's tile, and then at a few.
-_SIZES = np.append(np.arange(1, 49), 48 * 2 ** (np.arange(1, 35) / 3))
+_SIZES: Array = np.append(np.arange(1, 49), 48 * 2 ** (np.arange(1, 35) / 3))
 _TILES = (1, 1, 1, 1, 4, 4, 8, 16)  # the tokens that a kernel may work on at once, each as often as is likely
 _LOG_SIZES = np.log(_SIZES)
 _BETWEEN = np.sqrt(_SIZES[1:] * _SIZES[:-1])
@@ -84,7 +84,7 @@ class CostCurve:
         if over:
             variance = variance + variance[at := _nearest(over)] - 2 * self._covariance[at]
         costs = np.maximum.accumulate(np.exp(self._mean + deviations * np.sqrt(np.maximum(variance, 0))))
-        return lambda tokens: np.asarray(np.interp(tokens, _SIZES, costs))
+        return lambda tokens: np.interp(np.asarray(tokens), _SIZES, costs)
 
     def age(self) -> None:
         """Grows less certain by what a round may have changed."""

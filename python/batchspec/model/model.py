@@ -29,7 +29,7 @@ from specdec_kernels.backends import FAMILIES
 class ModelOptions:
     """What a decoder asks of one of its models."""
 
-    name: str  # "target" or "draft"
+    name: str  # "target" or "draft", for messages and graphs
     layout: str
     backend: str
     exact: bool = False
@@ -38,6 +38,9 @@ class ModelOptions:
     prefix_sharing: bool = False
     taps: tuple[int, ...] = ()  # the hidden states that a head reads
     quantization: str | None = None  # of a private copy of its weights: a format, or "auto"
+    merges: bool = (
+        False  # its projections, where kernels are fused. That copies weights and rounds otherwise.
+    )
 
     @property
     def compute_backend(self) -> str:
@@ -47,11 +50,6 @@ class ModelOptions:
     @property
     def needs_ragged(self) -> bool:
         return self.layout == "ragged" or self.exact
-
-    @property
-    def merges(self) -> bool:
-        """Whether projections may be merged, which rounds otherwise and copies their weights."""
-        return self.name == "draft" and not self.compile
 
 
 @dataclass(frozen=True)

@@ -128,10 +128,10 @@ class DFlash(Head):
             raise self._other_target(f"its mask token {self.mask_token_id} is not in the target's vocabulary")
 
     def borrowing(self, target: PreTrainedModel, attention: str | None = None) -> "DFlash":
-        twin = super().borrowing(target, attention)
+        copied = super().borrowing(target, attention)
         if self._input_scale is None:
-            twin._input_scale = _embedding_scale(target)
-        return twin
+            copied._input_scale = _embedding_scale(target)
+        return copied
 
     def context(self, hidden: Tensor, positions: Tensor) -> list[Tensor]:
         """Each layer's keys, then its values, for the target's `[T, len(taps) * D]` states."""

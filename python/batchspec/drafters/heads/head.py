@@ -66,12 +66,12 @@ class Head(nn.Module):
 
     def borrowing(self: AnyHead, target: PreTrainedModel, attention: str | None = None) -> AnyHead:
         """A private copy that has the target's embedding and output layer where the head has none."""
-        twin = cast(AnyHead, clone(self, attention))
+        copied = cast(AnyHead, clone(self, attention))
         if self.embed_tokens is None:
-            twin.embed_tokens = self._embedding(target.get_input_embeddings())
+            copied.embed_tokens = self._embedding(target.get_input_embeddings())
         if self.lm_head is None:
-            twin.lm_head = clone(target.get_output_embeddings())
-        return twin
+            copied.lm_head = clone(target.get_output_embeddings())
+        return copied
 
     def _embedding(self, theirs: nn.Embedding) -> nn.Module:
         """The target's bare table, without the scale or norm that some embeddings apply."""

@@ -50,7 +50,7 @@ class NativeForward:
             if output not in weights and weight_of(output) is not None:
                 use_linear_op(float_output := clone(output), backend, always=True)
                 weights[output] = quantize(torch.zeros(1, output.in_features))  # a stack must have one
-            stack = Stack(layers, _norm(body.norm), *_weights(weights, output), backend=backend)
+            stack = Stack(layers, _norm(body.norm), _weights(weights, output)[0], backend)
             parts = clone(model.get_input_embeddings()), clone(body.rotary_emb)
         except (AttributeError, TypeError, ValueError) as error:
             raise UnsupportedModelError(f"its parts are not a Llama's: {error}") from error

@@ -21,19 +21,19 @@ def clone(model: _M, attention: str | None = None) -> _M:
 
     def copy_config(config: PreTrainedConfig) -> PreTrainedConfig:
         if id(config) not in configs:
-            twin = configs[id(config)] = copy.copy(config)
-            hf_private.set_attention(twin, attention)
-            if vars(twin).get("use_bidirectional_attention") == "vision":
-                twin.use_bidirectional_attention = None  # Gemma's masks then hold no table of image tokens
+            copied = configs[id(config)] = copy.copy(config)
+            hf_private.set_attention(copied, attention)
+            if vars(copied).get("use_bidirectional_attention") == "vision":
+                copied.use_bidirectional_attention = None  # Gemma's masks then hold no table of image tokens
             for name in config.sub_configs:
                 if isinstance(part := getattr(config, name, None), PreTrainedConfig):
-                    setattr(twin, name, copy_config(part))
+                    setattr(copied, name, copy_config(part))
         return configs[id(config)]
 
     def copy_module(module: nn.Module) -> nn.Module:
         if id(module) not in modules:
-            twin = modules[id(module)] = object.__new__(type(module))
-            state = twin.__dict__
+            copied = modules[id(module)] = object.__new__(type(module))
+            state = copied.__dict__
             state.update(module.__dict__, training=False)
             state.pop("_compiled_call_impl", None)
             # A forward may replace a tensor, as rescaling RoPE and offloading do.
@@ -45,7 +45,7 @@ def clone(model: _M, attention: str | None = None) -> _M:
             }
             for name in ("forward", "_old_forward"):  # accelerate's hooks set these
                 if name in state:
-                    state[name] = _rebind(state[name], module, twin) or state[name]
+                    state[name] = _rebind(state[name], module, copied) or state[name]
             if attention and isinstance(state.get("config"), PreTrainedConfig):
                 state["config"] = copy_config(state["config"])
         return modules[id(module)]
@@ -81,9 +81,9 @@ def with_globals(function: Any, names: Mapping[str, object]) -> Any:
         cells = cells and tuple(changed if cell.cell_contents is inner else cell for cell in cells)
     else:
         scope = scope | names
-    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    copied = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
 
 
 def _no_padding(input_ids: object, attention_mask: object) -> None:

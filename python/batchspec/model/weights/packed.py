@@ -72,7 +72,7 @@ class PackedTensor(Tensor):
         shape = [sum(part.shape[0] for part in blocks[0]), blocks[0][0].shape[1]]
         shape = [len(blocks)] * is_stack + (shape[::-1] if is_transposed else shape)
         with torch.inference_mode(False):  # torch takes it for a view of one that was made outside
-            tensor: PackedTensor = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            tensor: PackedTensor = Tensor._make_wrapper_subclass(
                 PackedTensor, shape, dtype=dtype, device=torch.device("cpu")
             )
         tensor.blocks, tensor.is_transposed = blocks, is_transposed
@@ -108,12 +108,12 @@ class PackedTensor(Tensor):
         out = _joined([part.multiply(x) for part in parts], -1)
         return out if bias is None else out + bias
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedTensor({list(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        twin = _alias(self)
-        return nn.Parameter(twin, False) if isinstance(self, nn.Parameter) else twin
+        alias = _alias(self)
+        return nn.Parameter(alias, False) if isinstance(self, nn.Parameter) else alias
 
     def __reduce_ex__(self, protocol: object) -> Any:
         """It is saved as its floats."""
@@ -121,7 +121,9 @@ class PackedTensor(Tensor):
         return floats.__reduce_ex__(protocol)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func in _OPS and (result := _OPS[func](*args, **kwargs)) is not None:
             return result
