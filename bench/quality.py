@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM
 from batchspec import Decoder
 from batchspec.compare import Tokens
 from batchspec.model.weights.formats import FORMATS
-from batchspec.model.weights.packed import PackedTensor, packed_tensors
+from batchspec.model.weights.packed import packed_tensors
 from bench import report, workloads
 
 ARTICLES = (160, 180, 200, 220)  # rows of Spec-Bench's summarisation task
@@ -68,10 +68,7 @@ def our_logprobs(decoder: Decoder, texts: list[Tokens]) -> Tensor:
 
 def oracle_of(decoder: Decoder) -> Any:
     model = decoder.target.float()
-    weights = {
-        name: tensor.floats() if isinstance(tensor, PackedTensor) else tensor
-        for name, tensor in model.state_dict().items()
-    }
+    weights = model.state_dict()
     return type(model).from_pretrained(None, config=model.config, state_dict=weights, dtype=torch.float32)
 
 

@@ -98,7 +98,7 @@ def test_repeats_runs_both_jobs_with_each_draft(run):
 
 def test_replay_gains_from_other_rows_and_refuses_a_bad_file(tmp_path, capsys):
     (path := tmp_path / "answers.jsonl").write_text(
-        json.dumps({"prompt": [1, 2], "answer": [[*range(40)]] * 6})
+        json.dumps({"prompt": [51, 52], "answer": [[*range(40)]] * 6})
     )
     speeds = []
     for flags in ([], ["--no-prefix-sharing"]):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from batchspec import loading
 from batchspec.draft_names import DRAFT_NAMES, NGRAM, SELF
@@ -33,6 +33,8 @@ def choose_draft(
     """The source for a draft of any kind. A head must already be a `Head`."""
     if draft_tokenizer is not None and (isinstance(draft, Head) or not isinstance(draft, nn.Module)):
         raise ValueError("draft_tokenizer belongs to a draft model; other drafts use the target's tokens")
+    if not isinstance(draft_tokenizer, PreTrainedTokenizerBase | ProcessorMixin | None):
+        raise TypeError(f"draft_tokenizer must be a tokenizer, not {type(draft_tokenizer).__name__}")
     if draft is None:
         return NoDraft()
     if isinstance(draft, Head):

@@ -32,6 +32,7 @@ from batchspec.drafters.heads.head import Head
 from batchspec.drafters.heads.load import load_head, load_mtp
 from batchspec.errors import UnsupportedModelError
 from batchspec.model.weights.formats import FORMATS
+from batchspec.model.weights.packed import give_floats
 from batchspec.model.wrappers import unwrap
 from batchspec.requests.settings import suggest
 
@@ -96,6 +97,10 @@ def load_pair(
         dtype = older_name
     _check_quantization(quantization, keywords | _placement(dtype, device, keywords))
     if not locate_gguf(target, keywords.get("gguf_file")):
+        if (file := min(Path(target).glob("*.gguf"), default=None)) and not any(
+            Path(target).rglob("*config.json")
+        ):
+            raise ValueError(f"{target} has no config.json; name its GGUF file, such as {file}")
         _auto_class(*_base_of(target, keywords) or (target, keywords))
     if is_name(draft) and draft not in DRAFT_NAMES:
         if place := locate_gguf(draft):
@@ -103,6 +108,8 @@ def load_pair(
         else:
             stored = _read_json(draft, "config.json", _only(_ACCESS, keywords)) or {}
             _refuse_encoder_decoder(draft, stored.get("is_encoder_decoder"))
+            if not (stored or os.path.exists(draft)) and (hint := suggest(os.fspath(draft), DRAFT_NAMES)):
+                raise OSError(f"there is no draft model {draft}{hint}")
     tokenizer = tokenizer or load_tokenizer(target, **keywords)
     model = load_model(target, dtype, device, quantization, **keywords)
     if is_name(draft) and draft not in NOTHING_TO_LOAD:
@@ -140,6 +147,8 @@ def load_model(
         report = model.load_adapter(folder, keywords.get("adapter_name"), adapter_kwargs=hub)
         if unused := sorted(report.unexpected_keys):
             raise ValueError(f"the adapter in {name} does not fit {base}, which has no {unused[0]}")
+    if contents:  # only now, since loading an adapter asks for the state too
+        model.register_state_dict_post_hook(give_floats)
     return model
 
 
@@ -347,6 +356,8 @@ def load_draft(
     """
     if not is_name(name):
         raise TypeError(f"a draft's name must be a string or a path, not {type(name).__name__}")
+    if name in NOTHING_TO_LOAD and not os.path.exists(name):
+        raise ValueError(f'"{name}" has nothing to load: give that word to the decoder as its draft')
     keywords: Keywords = {"revision": revision, "token": token, "cache_dir": cache_dir}
     keywords |= {"local_files_only": local_files_only, "trust_remote_code": trust_remote_code}
     keywords["attn_implementation"] = attn_implementation

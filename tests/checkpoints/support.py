@@ -14,7 +14,9 @@ PROMPTS = prompts((3, 21, 9))
 
 def calm(family="llama", **settings):
     """A model whose logits rounding moves little, and whose norms and biases matter."""
-    model = build(family, **{"intermediate_size": 64} | settings)
+    # A token takes all four experts, since rounding could tip a choice among them.
+    experts = {"num_experts_per_tok": 4} if family in ("qwen3_moe", "mixtral") else {}
+    model = build(family, **{"intermediate_size": 64} | experts | settings)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() == 1:

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from batchspec import Decoder, UnsupportedModelError, loading
@@ -57,7 +58,7 @@ def test_each_way_is_near_the_oracle(dtype, options):
 )
 def test_no_batch_draft_or_shared_prefix_changes_a_bit(tmp_path, family, exact):
     """The native forward needs no `exact` for that."""
-    write_groupwise(tmp_path, calm(family, moe_intermediate_size=32), "awq")
+    write_groupwise(tmp_path, calm(family, moe_intermediate_size=32, num_experts_per_tok=2), "awq")
     model, (stem,) = model_of(tmp_path, "float16"), prompts([70])
     rows, settings = [*PROMPTS, [*stem, 5], [*stem, 6, 7]], NEW | {"logprobs": True}
     alone = make(model, None, batch_size=1, prefix_sharing=False, exact=exact).generate(rows, **settings)
@@ -167,3 +168,22 @@ def test_a_packed_weight_reads_as_floats_and_refuses_writes(tmp_path):
     assert not packed(copy.deepcopy(model).double()) and not packed(copy.deepcopy(model).to("meta"))
     model.save_pretrained(tmp_path)
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight, wanted)
+
+
+def test_tied_weights_are_saved_once(tmp_path):
+    oracle = write_gguf(path := tmp_path / "tied.gguf", calm(tie_word_embeddings=True), (Type.Q8_0,))
+    model_of(path).save_pretrained(tmp_path)
+    assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight, oracle.lm_head.weight)
+
+
+def test_mistaken_names_say_what_to_give():
+    path, oracle = saved()
+    with pytest.raises(ValueError, match=r"name its GGUF file, such as .*model\.gguf"):
+        load(path.parent)
+    with pytest.raises(OSError, match="did you mean ngram"):
+        load(path, "ngrams", local_files_only=True)
+    with pytest.raises(ValueError, match="nothing to load"):
+        loading.load_draft("self", oracle)
+    with pytest.raises(TypeError, match="draft_tokenizer must be a tokenizer, not str"):
+        Decoder(oracle, oracle, draft_tokenizer="folder")

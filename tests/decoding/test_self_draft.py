@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import random
 
 import pytest
 import torch
 
 from batchspec import Decoder
 from batchspec.drafters.self_draft import why_not_self
+from batchspec.engine.draft_length import Plan
 from batchspec.model.weights.copy import weight_of
 from tests.decoding.models import TEXT_VOCAB, build, draft, prompts, shuffled, target, tokenizer, tokens
 from tests.decoding.support import PROMPTS, assert_stock, make
@@ -83,6 +85,21 @@ def test_it_is_refused_where_it_cannot_be_faster():
             Decoder(model, "self", **options)
 
 
+def plan_at_random(policy, has_model):
+    """Gives rows drafts of any length from either source, which rests on no clock."""
+    rng = random.Random(0)
+
+    def choose(rows, *_):
+        looked_up = [bool(row.offer) and rng.random() < 0.5 for row in rows]
+        most = [
+            len(r.offer) if own else (r.remaining - 1) * has_model
+            for r, own in zip(rows, looked_up, strict=True)
+        ]
+        return Plan([min(n, rng.randrange(5)) for n in most], looked_up)
+
+    policy.choose, policy.observe = choose, lambda done: None
+
+
 @pytest.mark.parametrize("k", [3, "auto"])
 @pytest.mark.parametrize("kind", ["ngram", "self", "model", "int4", "translated"])
 def test_no_draft_changes_a_seeded_sample(kind, k):
@@ -94,7 +111,7 @@ def test_no_draft_changes_a_seeded_sample(kind, k):
         options["draft_quantization"] = "int4"
     decoder = make(model, drafter, tokenizer(), num_draft_tokens=k, **options)
     if k == "auto":
-        decoder._parts.lengths.observe = lambda done: None  # so that its choices rest on no clock
+        plan_at_random(decoder._parts.lengths, has_model=kind != "ngram")
     rows, settings = [PROMPTS[1]] * 4 + PROMPTS[2:4], SAMPLED | {"seed": [5, 6, 7, 5, 8, 9]}
     assert tokens(decoder.generate(rows, **settings)) == tokens(make(model, None).generate(rows, **settings))
     assert decoder.stats.num_accepted_draft_tokens

@@ -13,7 +13,8 @@ DEFAULT_MAX_NEW_TOKENS = 256
 MAX_SAMPLES = 4096
 MAX_TOP_LOGPROBS = 1000
 _MAX_BIAS = 100.0
-_FORMS = ("json_schema", "regex", "choices", "labels")
+_GRAMMARS = ("json_schema", "regex", "choices")
+_FORMS = (*_GRAMMARS, "labels")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -167,7 +168,7 @@ def combine(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
 
     Any sampling setting turns sampling on, and temperature 0 turns it off.
     """
-    replaced = dict.fromkeys(_forms(common) if _forms(own) else ())
+    replaced = dict.fromkeys((*_GRAMMARS, *_forms(common)) if _forms(own) else ())
     settings = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **common, **replaced, **own}
     for level in (common, own):
         if "do_sample" in level:

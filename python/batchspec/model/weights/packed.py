@@ -140,6 +140,16 @@ def packed_tensors(model: nn.Module) -> list[PackedTensor]:
     return [weight for weight in model.parameters() if isinstance(weight, PackedTensor)]
 
 
+def give_floats(model: nn.Module, state: dict[str, Tensor], *_: object) -> None:
+    """A hook for `state_dict`, since whoever saves a tensor needs its memory. Tied weights stay tied."""
+    floats: dict[int, Tensor] = {}
+    for name, tensor in state.items():
+        if isinstance(tensor, PackedTensor):
+            if id(tensor.blocks) not in floats:
+                floats[id(tensor.blocks)] = tensor.floats()
+            state[name] = floats[id(tensor.blocks)]
+
+
 def slices(shape: tuple[int, int]) -> list[range]:
     """A matrix's rows, in runs that are small as floats and that `pack_rows` takes."""
     rows, depth = shape
