@@ -41,6 +41,25 @@ void call_attend(Address query, Strides query_strides, Address key, Strides key_
          Dtype{dtype}, Path{path}, threads);
 }
 
+// It holds addresses only. Its owner keeps the tensors alive.
+Layer make_layer(const std::array<std::pair<Address, float>, 4>& norms,
+                 const std::array<std::pair<Address, Address>, 7>& projections, Address activations, Index width,
+                 Index inner, Index query_heads, Index heads, Index dim, float scale) {
+  const auto norm = [&](int i) { return Norm{pointer(norms[i].first), norms[i].second}; };
+  const auto by = [&](int i) { return Projection{pointer(projections[i].first), pointer(projections[i].second)}; };
+  return {norm(0), norm(1), norm(2), norm(3), by(0), by(1), by(2), by(3), by(4), by(5), by(6),
+          pointer(activations), width, inner, query_heads, heads, dim, scale};
+}
+
+void call_layer(const Layer& layer, Address x, Address cosines, Address sines, Address key_pages,
+                Address value_pages, Address table, Address out, Index tokens, Index pages, Index rows,
+                Index table_width, Index window, int dtype, int path, int threads) {
+  run_layer(layer,
+            {pointer(x), pointer(cosines), pointer(sines), pointer(key_pages), pointer(value_pages),
+             pointer<std::int32_t>(table), pointer(out), tokens, pages, rows, table_width, window},
+            Dtype{dtype}, Path{path}, threads);
+}
+
 }  // namespace
 
 void bind_compute(py::module_& module) {
@@ -49,4 +68,7 @@ void bind_compute(py::module_& module) {
   module.def("is_amd", is_amd);
   module.def("linear", call_linear, py::call_guard<py::gil_scoped_release>());
   module.def("attend", call_attend, py::call_guard<py::gil_scoped_release>());
+  py::class_<Layer>(module, "WholeLayer", py::module_local())
+      .def(py::init(&make_layer))
+      .def("run", call_layer, py::call_guard<py::gil_scoped_release>());
 }

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp ../bindings/cpu*.cpp)
 pybind11_add_module(_cpu NO_EXTRAS ${sources}
-  compute/attention.cpp compute/dispatch.cpp compute/linear.cpp compute/path_portable.cpp compute/state.cpp
-  quantized/checksum.cpp quantized/dispatch.cpp quantized/path_portable.cpp quantized/products.cpp
+  compute/attention.cpp compute/dispatch.cpp compute/layer.cpp compute/linear.cpp compute/path_portable.cpp
+  compute/state.cpp quantized/checksum.cpp quantized/dispatch.cpp quantized/path_portable.cpp quantized/products.cpp
   quantized/stack.cpp quantized/weights.cpp)
 if(NOT MSVC)
   # Without contraction, the source alone fixes each rounding.

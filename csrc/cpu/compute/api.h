@@ -57,4 +57,34 @@ struct Attention {
 // Throws std::invalid_argument, before any write, if the table points outside the tensors.
 void attend(const Attention& op, Dtype dtype, Path path, int threads);
 
+struct Norm {
+  const void* weight;  // null for no norm
+  float epsilon;
+};
+
+struct Projection {
+  const void *weight, *bias;  // as Linear takes them, and contiguous
+};
+
+// A Llama's layer, in fp16 or bf16. Its widths and `dim` are multiples of 32.
+struct Layer {
+  Norm input_norm, mlp_norm, query_norm, key_norm;
+  Projection query, key, value, output, gate, up, down;
+  const void* activations;  // of each 16-bit value, by its bits
+  Index width, inner, query_heads, heads, dim;
+  float scale;
+};
+
+struct Tokens {
+  const void* x;                // [tokens, width]
+  const void *cosines, *sines;  // [tokens, dim]
+  void *key_pages, *value_pages;
+  const std::int32_t* table;
+  void* out;  // [tokens, width]
+  Index tokens, pages, rows, table_width, window;
+};
+
+// Throws as `attend` does.
+void run_layer(const Layer& layer, const Tokens& op, Dtype dtype, Path path, int threads);
+
 }  // namespace specdec::compute

@@ -42,11 +42,20 @@ struct AttentionKernel {
   void (*attend)(const Attention& op, const QueryBlock* blocks, Index count, float* scratch);
 };
 
+// All but `normalize` write to their first argument. They are null for fp32.
+struct LayerKernel {
+  void (*normalize)(const void* x, Index size, const Norm& norm, void* out);
+  void (*rotate)(void* head, Index dim, const void* cosines, const void* sines);
+  void (*gate)(void* gates, Index size, const void* ups, const void* activations);
+  void (*add)(void* sums, Index size, const void* others);
+};
+
 struct Kernels {
   Index element_size;
   LinearKernel linear, tall_linear, transposed_linear;
   AttentionKernel attention;
   StateKernel state;
+  LayerKernel layer;
 };
 
 // Throws std::invalid_argument for a path that this processor or build lacks.

@@ -3,6 +3,7 @@
 
 #include "cpu/compute/tile_attention.h"
 #include "cpu/compute/tile_dot.h"
+#include "cpu/compute/tile_layer.h"
 #include "cpu/compute/tile_panel.h"
 #include "cpu/compute/tile_state.h"
 #include "cpu/compute/tile_tall.h"
@@ -14,7 +15,7 @@ template <class Format>
 Kernels kernels_for() {
   using T = typename Format::Element;
   return {sizeof(T), DotLinear<Format>::kKernel, TallLinear<Format>::kKernel, PanelLinear<T>::kKernel,
-          BlockAttention<Format>::kKernel, kStateKernel<T>};
+          BlockAttention<Format>::kKernel, kStateKernel<T>, LayerSteps<T>::kernel()};
 }
 
 inline Kernels widened_kernels(Dtype dtype) {

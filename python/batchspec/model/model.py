@@ -109,6 +109,7 @@ class Model:
             layers=self.layers,
             keeps_ops=bool(autocast_dtypes()),
             invariant=Invariant(options.compute_backend) if options.exact else None,
+            whole_layers=not replays,
             fused=fused,
             merged=fused and options.merges,
         )

@@ -19,14 +19,14 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from batchspec import hf_private
 from batchspec.model.changes import hooks
 from batchspec.model.rewrite.clone import with_globals
+from batchspec.model.rewrite.code import has_code_of
 from batchspec.model.rewrite.fused_norm import FusedNorm, Kernels
-from batchspec.model.rewrite.norms import code_of
 from batchspec.model.rewrite.qk_norms import Deferred, defer_qk_norms
 from batchspec.model.rewrite.residuals import fuse_residuals
 from specdec_kernels.backends import is_before_ampere, load, select
 from specdec_kernels.ops import fusions
 
-_ROTARY = "apply_rotary_pos_emb"
+ROTARY = "apply_rotary_pos_emb"
 # Each kind of norm, with the name of its epsilon and its weighting.
 _NORMS = (
     (LlamaRMSNorm, "variance_epsilon", "rounded"),
@@ -91,12 +91,12 @@ def _with_rotary(kernels: Kernels, forward: Callable[..., object]) -> FunctionTy
         if not any(cell.cell_contents is inner for cell in body.__closure__ or ()):
             return None  # its decorator holds it where a copy cannot take its place
         body = inner
-    if not isinstance(body, FunctionType) or _ROTARY not in body.__code__.co_names:
+    if not isinstance(body, FunctionType) or ROTARY not in body.__code__.co_names:
         return None
-    own = body.__globals__.get(_ROTARY)
-    if own is None or not _rotates(own, 16):
+    own = body.__globals__.get(ROTARY)
+    if own is None or not rotates(own, 16):
         return None
-    return with_globals(forward, {_ROTARY: _FusedRotary(kernels, own, _rotates(own, 8))})
+    return with_globals(forward, {ROTARY: _FusedRotary(kernels, own, rotates(own, 8))})
 
 
 @dataclass(frozen=True)
@@ -126,23 +126,18 @@ class _FusedRotary:
         return fits and (self.partly or cos.shape[2] == query.shape[3])
 
 
-def _has_code_of(module: nn.Module, kind: type) -> bool:
-    names = [name for name in ("forward", "_norm") if hasattr(kind, name)]
-    return all((code := code_of(kind, name)) and code == code_of(type(module), name) for name in names)
-
-
 def _as_norm(module: nn.Module) -> tuple[float, str] | None:
     """The epsilon and the weighting of a module that has the code of a known norm."""
     if module._parameters.get("weight") is not None:
         for kind, epsilon, weighting in _NORMS:
-            if _has_code_of(module, kind):
+            if has_code_of(module, kind):
                 return getattr(module, epsilon), weighting
     return None
 
 
 def _gate_of(module: nn.Module) -> str | None:
     """The kernel's name for the activation of a gated feed-forward block."""
-    if not _has_code_of(module, LlamaMLP):
+    if not has_code_of(module, LlamaMLP):
         return None
     function = module.act_fn
     if not isinstance(function, nn.Module) or hooks(function) or function.state_dict():
@@ -155,7 +150,7 @@ def _gate_of(module: nn.Module) -> str | None:
     return None
 
 
-def _rotates(function: Rotary, width: int) -> bool:
+def rotates(function: Rotary, width: int) -> bool:
     """Whether a function gives the kernel's bits, for heads of 16 and angles of this width."""
     generator = torch.Generator().manual_seed(0)
     query, key, cos, sin = (

@@ -6,25 +6,18 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from batchspec.model.rewrite.code import has_code_of
 from specdec_kernels.ops.linear import DTYPES
 
 
 def fuse_norms(copy: nn.Module) -> None:
     """Replaces each norm whose code is Llama's to the letter, as it is in most families."""
-    wanted = code_of(LlamaRMSNorm)
     for module in copy.modules():
         weight = module._parameters.get("weight")
         if weight is None or weight.dtype not in DTYPES or "forward" in module.__dict__:
             continue
-        if wanted and code_of(type(module)) == wanted:
+        if has_code_of(module, LlamaRMSNorm):
             module.forward = functools.partial(_norm, weight, module.__dict__["variance_epsilon"])
-
-
-def code_of(kind: type, method: str = "forward") -> tuple[object, ...] | None:
-    """What is equal for two classes whose methods are the same to the letter; None if it cannot be told."""
-    code = getattr(getattr(kind, method, None), "__code__", None)
-    # A decorator's wrapper has the same code whatever it wraps.
-    return (code.co_code, code.co_names, code.co_consts) if code and not code.co_freevars else None
 
 
 def _norm(weight: Tensor, epsilon: float, hidden_states: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from batchspec.exact.mode import Invariant, run_under
 from batchspec.model.rewrite.clone import clone, free_forward
 from batchspec.model.rewrite.fusions import fuse
 from batchspec.model.rewrite.intercept import call_with, intercept_text_model
+from batchspec.model.rewrite.layers import run_layers_whole
 from batchspec.model.rewrite.linears import use_linear_op
 from batchspec.model.rewrite.masks import leave_masks_unread
 from batchspec.model.rewrite.merged import merge_projections
@@ -39,6 +40,7 @@ class Rewrite:
     left_padded: bool = False
     keeps_ops: bool = False  # autocast must see torch's own ops
     invariant: Invariant | None = None  # the mode of `exact`
+    whole_layers: bool = False
     fused: bool = False
     merged: bool = False
     compiled: bool = False
@@ -54,6 +56,11 @@ def _quantized_layers(copy: nn.Module, how: Rewrite) -> None:
     for name, module in copy.named_modules() if how.layers else ():
         if name in how.layers and (slot := free_forward(module)):
             vars(module)[slot] = how.layers[name].forward
+
+
+def _whole_layers(copy: nn.Module, how: Rewrite) -> None:
+    if how.whole_layers and not (how.left_padded or how.keeps_ops or how.invariant or how.compiled):
+        run_layers_whole(copy, how.backend, how.device)
 
 
 def _masks(copy: nn.Module, how: Rewrite) -> None:
@@ -99,7 +106,18 @@ def _text_keywords(copy: nn.Module, how: Rewrite) -> None:
         intercept_text_model(copy, functools.partial(call_with, how.text_keywords))
 
 
-PASSES = (_quantized_layers, _masks, _linears, _exact, _fusions, _norms, _state, _taps, _text_keywords)
+PASSES = (
+    _quantized_layers,
+    _whole_layers,
+    _masks,
+    _linears,
+    _exact,
+    _fusions,
+    _norms,
+    _state,
+    _taps,
+    _text_keywords,
+)
 
 
 def rewrite(model: _M, how: Rewrite) -> _M:
