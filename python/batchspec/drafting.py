@@ -71,6 +71,7 @@ def _model_options(target: ModelSource, options: Options) -> ModelOptions:
         layout="aligned" if options.layout == "aligned" else "auto",
         exact=False,
         taps=(),
+        may_lag=True,
         merges=not options.compile,
         quantization=options.draft_quantization if options.num_draft_tokens else None,
     )

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from batchspec import Request, UnsupportedModelError, hf_private
 from batchspec.cache import memory, ragged
@@ -271,6 +272,18 @@ def test_weights_that_move_during_a_stream(bench):
         old.append(weight.data)
         weight.data = weight.data.clone()
         old[-1].fill_(torch.nan)  # as if another tensor had taken its memory
+    assert found + [token for update in updates for token in update.token_ids] == answers()[0]
+
+
+def test_a_drafts_graphs_keep_a_replaced_weight_alive_and_follow_a_move_of_all(bench):
+    decoder = bench.make()
+    model, updates = decoder._parts.draft.source.module, decoder.stream(PROMPTS[:1], max_new_tokens=12)
+    found, last = next(updates).token_ids, model.model.norm.weight
+    memory = StorageWeakRef(last.untyped_storage())
+    last.data = last.data.clone()
+    found = found + next(updates).token_ids
+    assert not memory.expired()
+    model.double()
     assert found + [token for update in updates for token in update.token_ids] == answers()[0]
 
 

@@ -37,6 +37,7 @@ class Snapshot:
         self._modules = modules = [module for root in roots for module in root.modules()]
         self._weights = [w for module in modules for w in module._parameters.values() if w is not None]
         self._addresses = list(map(Tensor.data_ptr, self._weights))
+        self._pinned: list[Tensor] = []
         self._next_hook, self.hooks = RemovableHandle.next_id, _hooks(modules)
         self.kind = [_kind(root) for root in roots], exact and (list(map(_classes, modules)), self.hooks)
         self.wiring = _wiring(modules)
@@ -46,6 +47,11 @@ class Snapshot:
     @property
     def has_live_hooks(self) -> bool:
         return not all(map(hf_private.is_idle_hook, self.hooks))
+
+    def pin(self) -> None:
+        """Keeps the weights' memory alive, so that `is_outdated` need only look for a move of them all."""
+        self._pinned += [weight.detach() for weight in self._weights]
+        del self._weights[1:], self._addresses[1:]
 
     def is_outdated(self) -> bool:
         """Whether weights have moved, or a hook has been added. This is quick enough for every round."""

@@ -38,9 +38,8 @@ class ModelOptions:
     prefix_sharing: bool = False
     taps: tuple[int, ...] = ()  # the hidden states that a head reads
     quantization: str | None = None  # of a private copy of its weights: a format, or "auto"
-    merges: bool = (
-        False  # its projections, where kernels are fused. That copies weights and rounds otherwise.
-    )
+    may_lag: bool = False  # its graphs may go on with a weight that is replaced while an engine is open
+    merges: bool = False  # projections, where kernels are fused. That copies weights and rounds otherwise.
 
     @property
     def compute_backend(self) -> str:

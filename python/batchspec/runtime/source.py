@@ -69,6 +69,8 @@ class Prepared:
             merged = self.snapshot.contents if model.rewrite(replays).merged else None
             basis = replays, bool(self.compiled), model.facts, model.layers, merged
             make = self.compiled or (lambda: model.forward(replays))
+            if model.options.may_lag:
+                self.snapshot.pin()
             forward, memory = workspace.keep(name, self.snapshot, basis, make)
             buckets = (
                 compile_bucket if not replays else bucket if model.facts.why_not_ragged else graph_bucket
