@@ -1,5 +1,7 @@
 """Makes a model of a checkpoint's tensors. transformers finds their places, and then they are packed."""
 
+import ctypes
+import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -95,8 +97,15 @@ def _pack(model: PreTrainedModel, quantization: str | None, packs_experts: bool)
             setattr(module, key, value)
             if packed is not None:
                 vars(module)["bits"] = min(weight.format.bits for weight in packed.weights)
+        _trim_heap()
     if any(tensor.dim() == 3 and isinstance(tensor, PackedTensor) for tensor in model.parameters()):
         model.set_experts_implementation("eager")  # which alone takes an expert at a time
+
+
+def _trim_heap() -> None:
+    """glibc keeps the holes that each tensor's slices leave, which would add up to a third of the model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _can_pack(tensor: Tensor, module: nn.Module, key: str, embedding: nn.Module, experts: bool) -> bool:
