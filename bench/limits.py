@@ -49,7 +49,9 @@ class Limits:
         read = functools.partial(self._library.read_bytes, self._pool.data_ptr(), READ_BYTES, threads)
         calls: dict[object, report.Call] = {tokens: work.call for tokens, work in forwards.items()}
         seconds = report.interleave(calls | {"read": read, "multiply": multiply}, repeats)
-        bandwidth = READ_BYTES / seconds["read"]["median"]
+        # Some pages are slower than others, so a forward may outrun the loop.
+        sizes = {"read": READ_BYTES} | {tokens: work.nbytes for tokens, work in forwards.items()}
+        bandwidth = max(size / seconds[name]["median"] for name, size in sizes.items())
         peak = 2 * multiply() / seconds["multiply"]["median"]
         results = []
         for tokens, work in forwards.items():

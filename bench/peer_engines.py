@@ -25,8 +25,9 @@ class LlamaCpp:
 
     HOW = (
         "build llama-server from github.com/ggml-org/llama.cpp on this machine, so that it uses this "
-        "processor's instructions, and convert both models with its convert_hf_to_gguf.py (--outtype bf16 "
-        "for the target, q8_0 for the draft); then pass --llama-server and --llama-models"
+        "processor's instructions, and convert both models with its convert_hf_to_gguf.py (--outtype q8_0 "
+        "for the draft, and for the target bf16, or f16 if that is faster); then pass --llama-server "
+        "and --llama-models"
     )
 
     @staticmethod
