@@ -308,7 +308,6 @@ def compute(data: Record) -> Table:
 
 TABLES: dict[str, Callable[[Record], Table]] = {
     "end_to_end": throughput,
-    "first_call_avx2": first_call,
     "quantized": forwards,
     **{
         table.__name__: table
