@@ -55,7 +55,7 @@ class _Forward:
         linears = [getattr(attention, f"{name}_proj") for name in "qkvo"]
         linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
         if not (
-            all(weight_of(linear) is linear.weight and linear.weight.itemsize == 2 for linear in linears)
+            all(linear.weight.itemsize == 2 and weight_of(linear) is linear.weight for linear in linears)
             and not any("forward" in vars(part) for part in layer.modules())
             and any(has_code_of(attention, kind) for kind in _ATTENTIONS)
             and all(
