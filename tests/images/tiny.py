@@ -13,6 +13,9 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConfig, PreTrainedTokenizerFast
 
+# By its module, since transformers 5.17 hides the top-level name without torchvision, which it does not use.
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
 from tests.decoding.models import HYBRID_FAMILIES
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<image>", "<open>", "<close>", "<break>", "<video>", "<global-img>"]
@@ -177,7 +180,7 @@ def processor(family, tokenizer=tokenizer, text=_TEMPLATE):
     match family:
         case "idefics3" | "smolvlm":
             sizes = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
-            pixels = transformers.Idefics3ImageProcessorPil(**sizes)
+            pixels = Idefics3ImageProcessorPil(**sizes)
             return transformers.Idefics3Processor(pixels, tokenizer(), 9, **template())
         case "llava":
             pixels = transformers.CLIPImageProcessorPil(**clip)
