@@ -1,13 +1,16 @@
 """The automatic k, on simulated machines."""
 
+import ast
 import dataclasses
 import functools
 from collections import Counter
+from pathlib import Path
 from statistics import harmonic_mean
 from types import SimpleNamespace
 
 import pytest
 
+import batchspec.engine
 from batchspec.drafters.proposer import DraftCost
 from batchspec.engine.cost_curve import CostCurve
 from batchspec.engine.draft_length import DraftLength, Plan, Ratio, Round, RowState, Times
@@ -232,3 +235,14 @@ def test_a_prefill_and_two_plain_rounds_give_the_curve(bend, stalled):
     for index, tokens in enumerate([500, 8, 8]):
         costs.add(tokens, seconds(tokens) * (3 if index == stalled else 1))
     assert costs(24) / costs(8) == pytest.approx(seconds(24) / seconds(8), rel=0.12)
+
+
+def test_the_policy_calls_no_blas():
+    """NumPy's BLAS has threads of its own. They spin after a product, and halve the next forward's speed."""
+    products = {"dot", "vdot", "inner", "matmul", "tensordot", "cov", "linalg"}
+    sources = list(Path(batchspec.engine.__file__).parent.glob("*.py"))
+    assert "cost_curve.py" in [path.name for path in sources]
+    for path in sources:
+        for node in ast.walk(ast.parse(path.read_text())):
+            assert not isinstance(node, ast.MatMult), path.name
+            assert not (isinstance(node, ast.Attribute) and node.attr in products), path.name

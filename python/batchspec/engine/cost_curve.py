@@ -123,7 +123,9 @@ class CostCurve:
         self._stalled = False
         self._mean: Array = np.average(self._shapes, 0, weights)
         apart = self._shapes - self._mean
-        self._covariance = self._local + apart.T * (weights / weights.sum()) @ apart
+        # A matrix product would wake BLAS's threads, which then spin on the cores of the next forward.
+        spread = np.einsum("si,sj->ij", apart * (weights / weights.sum())[:, None], apart)
+        self._covariance = self._local + spread
 
     def _update(self, tokens: float, cost: float) -> None:
         at = int(_nearest(tokens))

@@ -327,5 +327,5 @@ def _worth(ahead: Array, chances: Array, prices: Prices) -> Array:
     last = np.exp((ahead - ahead.max()) / (1 + _STRAGGLING * ahead.max()))
     alone, together = prices.forward([1, len(ahead)])
     fixed = min(1, alone / together)
-    worth: Array = 1 - fixed + fixed * last / last.mean() * (last @ chances / last.sum())
+    worth: Array = 1 - fixed + fixed * last / last.mean() * np.average(chances, weights=last)
     return worth
