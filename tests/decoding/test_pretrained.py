@@ -1,4 +1,4 @@
-"""SmolLM2 in fp32. Set SPEC_BENCH to Spec-Bench's question.jsonl to add a question of each of its tasks."""
+"""Real models. Set SPEC_BENCH to Spec-Bench's question.jsonl to add a question of each of its tasks."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from batchspec import Decoder
 from tests.decoding.models import tokens
@@ -57,3 +57,12 @@ def test_spec_bench(smol, mode):
     rows = [json.loads(line) for line in Path(os.environ["SPEC_BENCH"]).read_text("utf-8").splitlines()]
     shortest = [min((row["turns"][0] for row in rows if row["category"] == task), key=len) for task in TASKS]
     assert_stock_answers(smol, shortest, mode)
+
+
+def test_rounding_does_not_cost_a_sensitive_model_the_ragged_layout():
+    """On a string of rare tokens, this model's own logits in bf16 are far from those in fp32."""
+    name = "HuggingFaceTB/SmolVLM-500M-Instruct"
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.bfloat16)
+    ids = [AutoTokenizer.from_pretrained(name)("Monday, Tuesday, Wednesday,").input_ids]
+    results = Decoder(model, "ngram", layout="ragged").generate(ids, max_new_tokens=4)
+    assert tokens(results) == expected(model, ids, max_new_tokens=4)

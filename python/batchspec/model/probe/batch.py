@@ -19,6 +19,8 @@ from batchspec.model.rewrite.clone import clone
 from batchspec.stats import Stats
 
 _QUANTIZED = 0.15  # how far logits may be off, where a last bit can tip an input over to the next code
+# Most vocabularies have their commonest words here. On rare ones, rounding alone can move logits by half.
+_COMMON_TOKENS = 1100
 
 
 @dataclass(eq=False)
@@ -45,7 +47,8 @@ def check_batch(
     """
     facts, device, run = model.facts, model.facts.device, forward or model.forward(for_graphs)
     count, limit = min(12, facts.max_length - 1), min(facts.max_length, 16)
-    tokens = [(facts.vocab_size // 3 + 7 * i) % facts.vocab_size for i in range(count)]
+    start = min(facts.vocab_size // 3, _COMMON_TOKENS)
+    tokens = [(start + 7 * i) % facts.vocab_size for i in range(count)]
     rows = other, row = Sample(tokens[::-1][:-3], limit), Sample(tokens[:-9] or tokens[:1], limit)
     cache = model.cache(Memory(), Meter(device, Stats()), bucket)
     cache.reserve(rows)
