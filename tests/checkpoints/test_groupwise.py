@@ -212,6 +212,6 @@ def test_on_another_device_transformers_loads_it(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="is for float checkpoints"):
         weights_of(tmp_path, "int8")
     monkeypatch.setattr(
-        loading.AutoModelForCausalLM, "from_pretrained", lambda _, **given: given["device_map"]
+        loading.models.AutoModelForCausalLM, "from_pretrained", lambda _, **given: given["device_map"]
     )
     assert loading.load_model(tmp_path, "auto", "meta") == torch.device("meta")

@@ -113,7 +113,7 @@ def test_every_loading_keyword_of_transformers_is_known():
     ],
 )
 def test_a_bad_option_costs_no_download(options, error, message, monkeypatch):
-    monkeypatch.setattr(loading, "cached_file", lambda *_, **__: pytest.fail("it looked for a file"))
+    monkeypatch.setattr(loading.source, "cached_file", lambda *_, **__: pytest.fail("it looked for a file"))
     with pytest.raises(error, match=message):
         Decoder.from_pretrained("someone/model", local_files_only=True, **options)
 
